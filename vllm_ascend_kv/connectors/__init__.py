@@ -1,0 +1,1 @@
+"""vLLM's side: thin connectors and their scheduler and worker halves."""

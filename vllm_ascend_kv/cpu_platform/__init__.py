@@ -1,0 +1,2 @@
+def register() -> str | None:
+    return None

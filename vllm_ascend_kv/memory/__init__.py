@@ -1,0 +1,1 @@
+"""Where KV bytes are, and how to copy them within one process."""

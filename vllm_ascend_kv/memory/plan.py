@@ -1,0 +1,90 @@
+"""A plan lists byte ranges to copy. The copier runs it within a process, a transport between two."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Int64Array = NDArray[np.int64]
+
+
+class Region(NamedTuple):
+    """Memory that plans may touch."""
+
+    start: int
+    size: int
+    on_device: bool = False  # True for NPU memory only.
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+
+class Repeat(NamedTuple):
+    """One strided dimension: every run occurs `count` times, this many bytes apart on each side."""
+
+    count: int  # type: ignore[assignment]
+    source_stride: int
+    target_stride: int
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Entry i copies `length[i]` bytes from `source[i]` to `target[i]`, once for each index of `repeats`.
+
+    `repeats` has at most four dimensions, outermost first. A plan with repeats has equal lengths.
+    """
+
+    source: Int64Array
+    target: Int64Array
+    length: Int64Array
+    repeats: tuple[Repeat, ...] = ()
+
+    @classmethod
+    def of(cls, source: Iterable[int], target: Iterable[int], length: Iterable[int]) -> "Plan":
+        return cls(np.fromiter(source, np.int64), np.fromiter(target, np.int64), np.fromiter(length, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, entries: slice | NDArray[np.bool_]) -> "Plan":
+        return Plan(self.source[entries], self.target[entries], self.length[entries], self.repeats)
+
+    @property
+    def runs_per_entry(self) -> int:
+        return prod(repeat.count for repeat in self.repeats)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.length.sum()) * self.runs_per_entry
+
+    def shifted(self, source_by: int, target_by: int) -> "Plan":
+        return Plan(self.source + source_by, self.target + target_by, self.length, self.repeats)
+
+    def reversed(self) -> "Plan":
+        repeats = tuple(Repeat(count, target, source) for count, source, target in self.repeats)
+        return Plan(self.target, self.source, self.length, repeats)
+
+    def merged(self) -> "Plan":
+        """Join consecutive entries that are neighbours on both sides."""
+        if self.repeats or len(self) < 2:
+            return self
+        apart = (np.diff(self.source) != self.length[:-1]) | (np.diff(self.target) != self.length[:-1])
+        firsts = np.flatnonzero(np.concatenate(([True], apart)))
+        return Plan(self.source[firsts], self.target[firsts], np.add.reduceat(self.length, firsts))
+
+    def packing(self, address: int) -> "Plan":
+        """The plan that gathers this one's source bytes, in order and without gaps, at `address`."""
+        sizes = self.length * self.runs_per_entry
+        stride, repeats = int(self.length[0]) if len(self) else 0, []
+        for repeat in self.repeats[::-1]:
+            repeats.append(Repeat(repeat.count, repeat.source_stride, stride))
+            stride *= repeat.count
+        return Plan(self.source, address + np.cumsum(sizes) - sizes, self.length, tuple(repeats[::-1]))
+
+    def unpacking(self, address: int) -> "Plan":
+        """The plan that scatters what `packing` gathered from `address` to this one's targets."""
+        return self.reversed().packing(address).reversed()
