@@ -1,0 +1,69 @@
+// Plans and the regions they may touch: the C++ side of vllm_ascend_kv/memory/plan.py.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace ascend_kv {
+
+struct Region {
+  int64_t start, size;
+  bool on_device;
+};
+
+struct Repeat {
+  int64_t count = 1, source_stride = 0, target_stride = 0;
+};
+
+struct Run {
+  int64_t source, target, length;
+};
+
+constexpr size_t kMaxRepeats = 4;
+using Repeats = std::array<Repeat, kMaxRepeats>;  // Outermost first; unused ones have a count of 1.
+
+struct Entry {
+  Run first;
+  bool from_device = false, to_device = false;  // Set by Regions::check.
+};
+
+struct Plan {
+  std::vector<Entry> entries;
+  Repeats repeats;
+};
+
+template <typename Visit>
+inline void for_each_run(const Run first, const Repeats& repeats, Visit&& visit) {
+  const auto [a, b, c, d] = repeats;
+  for (int64_t i = 0; i < a.count; ++i)
+    for (int64_t j = 0; j < b.count; ++j)
+      for (int64_t k = 0; k < c.count; ++k) {
+        const int64_t source = first.source + i * a.source_stride + j * b.source_stride + k * c.source_stride;
+        const int64_t target = first.target + i * a.target_stride + j * b.target_stride + k * c.target_stride;
+        for (int64_t l = 0; l < d.count; ++l)
+          visit(Run{source + l * d.source_stride, target + l * d.target_stride, first.length});
+      }
+}
+
+inline void* pointer(int64_t address) { return reinterpret_cast<void*>(address); }
+
+class Regions {
+ public:
+  explicit Regions(std::vector<Region> regions);
+
+  // Notes where each entry's memory is and drops what moves nothing.
+  // Throws std::invalid_argument unless every run lies in one region.
+  void check(std::vector<Plan>& plans) const;
+
+ private:
+  struct Side;
+  const Region* find(int64_t start, int64_t end) const;
+  bool is_on_device(const Entry& entry, const Repeats& repeats, Side& side) const;
+  void check(Plan& plan) const;
+
+  std::vector<Region> regions_;  // Both starts and ends ascend.
+};
+
+}  // namespace ascend_kv
