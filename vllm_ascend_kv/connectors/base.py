@@ -1,0 +1,73 @@
+"""What all our connectors answer alike: statistics, completions, and what they declare to vLLM."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
+
+from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors.stats import PromMetrics, Stats
+from vllm_ascend_kv.metrics import Recorder, Samples
+
+
+@dataclass
+class Completions:
+    """Request ids that one worker reports, each exactly once. Failed loads are in `received` too."""
+
+    sent: set[str] = field(default_factory=set)
+    received: set[str] = field(default_factory=set)
+    failed: dict[str, list[int]] = field(default_factory=dict)  # With the blocks that the load was to fill.
+
+
+class Connector(KVConnectorBase_V1, SupportsHMA):
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._recorder = Recorder()
+        self._invalid_blocks: set[int] = set()
+
+    def _take_completions(self, finished_request_ids: set[str]) -> Completions:
+        raise NotImplementedError
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
+        completions = self._take_completions(finished_req_ids)
+        self._invalid_blocks.update(*completions.failed.values())
+        return completions.sent, completions.received
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        completions = self._take_completions(finished_req_ids)
+        return compat.transfer_results(completions.sent, completions.received, set(completions.failed))
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        blocks, self._invalid_blocks = self._invalid_blocks, set()
+        return blocks
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        samples = self._recorder.take()
+        must_answer = compat.STATS_NEED_A_WORKER and self.role == KVConnectorRole.WORKER
+        return Stats(samples) if samples or must_answer else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: Samples | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: Any,
+        metric_types: dict[type, type],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[Any]],
+    ) -> PromMetrics:
+        return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        return compat.registers_memory()
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        """Sleep remaps the cache, which ends its registration with the transport."""
+        return False

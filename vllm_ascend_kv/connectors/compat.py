@@ -1,0 +1,141 @@
+"""Every difference between the supported vLLM versions, found by feature and not by number."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from vllm_ascend_kv.memory.layout import Group, Unsupported
+
+# Without it a load error is a list of blocks, which crashes the scheduler of a model with several cache groups.
+CAN_FAIL_REQUESTS = hasattr(base, "KVConnectorTransferResults")
+# Older schedulers ask the connector for statistics only in steps where a worker returned some.
+STATS_NEED_A_WORKER = not CAN_FAIL_REQUESTS
+# Older schedulers stop at the first request that does not fit, before they promote finished loads.
+_FAILED_ALLOCATION_BLOCKS_LOADS = not CAN_FAIL_REQUESTS
+
+# These are matched against class names, so that vllm-ascend's subclasses count and absent classes do no harm.
+_UNSUPPORTED_KINDS = ("RSWA", "DFlash", "CircularBuffer", "KPoolTail", "Sink", "HiSparse", "Cross", "HiddenState")
+
+
+class ScheduledRequest(NamedTuple):
+    """With `admitted`, `blocks` is the whole table. Otherwise it is what this step appends, if anything."""
+
+    request_id: str
+    admitted: bool
+    blocks: tuple[list[int], ...] | None
+    start: int
+    stop: int
+
+
+def is_a(thing: Any, name: str) -> bool:
+    """Whether the name of a class of `thing`, or of `thing` if it is a class, contains `name`."""
+    return any(name in cls.__name__ for cls in (thing if isinstance(thing, type) else type(thing)).__mro__)
+
+
+def layer_specs(group: Any) -> dict[str, Any]:
+    """vLLM's spec for each layer of a cache group."""
+    if hasattr(group, "kv_cache_specs"):
+        return dict(group.kv_cache_specs)
+    per_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
+    return {name: per_layer.get(name, group.kv_cache_spec) for name in group.layer_names}
+
+
+def tokens_per_row(spec: Any) -> int:
+    ratio = getattr(spec, "tokens_per_state", None) or getattr(spec, "compress_ratio", 1)
+    if ratio != int(ratio):
+        raise Unsupported(f"a cache with {ratio} tokens for each entry is not supported")
+    return max(1, int(ratio))
+
+
+def cache_groups(kv_cache_config: Any) -> list[Group]:
+    return [_cache_group(group) for group in kv_cache_config.kv_cache_groups]
+
+
+def _cache_group(group: Any) -> Group:
+    specs = list(layer_specs(group).values())
+    if hasattr(group, "manager_config"):
+        kind, settings, block_size = group.manager_cls, group.manager_config.params, group.block_size
+    else:
+        kind = settings = specs[0] if specs else group.kv_cache_spec
+        block_size = group.kv_cache_spec.block_size
+    for thing in (kind, *specs):
+        if any(is_a(thing, name) for name in _UNSUPPORTED_KINDS):
+            raise Unsupported(f"KV caches of the kind {getattr(thing, '__name__', type(thing).__name__)} cannot move")
+    for flag in ("host_resident", "prefix_replay_tokens", "store_on_host"):
+        if any(getattr(thing, flag, False) for thing in (group, *specs)):
+            raise Unsupported(f"KV caches with {flag} cannot move")
+    if not getattr(group, "enable_kv_transfer", True):
+        raise Unsupported("this model has a KV cache group that opts out of transfers")
+    if is_a(kind, "Mamba"):
+        return Group(block_size, recurrent=True)
+    if is_a(kind, "SlidingWindow"):
+        return Group(block_size, reach=settings.sliding_window - 1 + getattr(settings, "extra_retained_tokens", 0))
+    if is_a(kind, "ChunkedLocal"):
+        return Group(block_size, reach=settings.attention_chunk_size)
+    return Group(block_size)
+
+
+def require_load_errors(groups: list[Group]) -> None:
+    """Refuse a model whose failed loads this vLLM could not survive."""
+    if len(groups) > 1 and not CAN_FAIL_REQUESTS:
+        recurrent = any(group.recurrent for group in groups)
+        raise Unsupported(
+            "this vLLM crashes on a KV load error when a model has several cache groups; "
+            + ("use vLLM 0.35" if recurrent else "pass --disable-hybrid-kv-cache-manager, or use vLLM 0.35")
+        )
+
+
+def transfer_results(sent: set[str], received: set[str], failed: set[str]) -> Any:
+    return base.KVConnectorTransferResults(sent, received, failed)
+
+
+def registers_memory() -> Any:
+    return base.KVCacheAccess.REGISTERS
+
+
+def scheduled_requests(output: Any) -> Iterator[ScheduledRequest]:
+    """What a step computes. Tables come from here because `MultiConnector` may hide them from a child."""
+    tokens, cached = output.num_scheduled_tokens, output.scheduled_cached_reqs
+    for new in output.scheduled_new_reqs:
+        start = new.num_computed_tokens
+        yield ScheduledRequest(new.req_id, True, new.block_ids, start, start + tokens[new.req_id])
+    resumed = getattr(cached, "resumed_req_ids", ())
+    for request_id, blocks, start in zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True):
+        yield ScheduledRequest(request_id, request_id in resumed, blocks, start, start + tokens[request_id])
+
+
+def skips_external_kv(request: Any) -> bool:
+    """True for requests such as those with prompt log-probabilities, whose every token must be computed."""
+    if hasattr(request, "skip_reading_external_kv"):
+        return request.skip_reading_external_kv
+    return request.skip_reading_prefix_cache
+
+
+def would_block_loads(request: Any, block_pool: Any, groups: list[Group], others: list[Any]) -> bool:
+    """Whether matching must answer None so that `others`, the requests whose loads hold blocks, can go on.
+
+    The estimate is high on purpose: blocks of the local hit may come off the free list too, and vLLM reserves
+    what the others still need.
+    """
+    if not _FAILED_ALLOCATION_BLOCKS_LOADS or not others:
+        return False
+    needed = sum(-(-request.num_tokens // group.block_size) + 1 for group in groups)
+    reserved = sum(
+        -(-(other.num_tokens - other.num_computed_tokens) // group.block_size) for other in others for group in groups
+    )
+    return needed + reserved > block_pool.get_num_free_blocks()
+
+
+def drop_last_prompt_token(request: Any) -> None:
+    """Recurrent state cannot step back, so P stops one token early and D computes that token."""
+    if request.prompt_token_ids is not None:
+        # Siblings can share the list, so it is replaced and not shortened.
+        request.prompt_token_ids = type(request.prompt_token_ids)(request.prompt_token_ids[:-1])
+    if request.prompt_embeds is not None:
+        request.prompt_embeds = request.prompt_embeds[:-1]
+    request._all_token_ids.pop()
+    request.num_prompt_tokens -= 1
+    request.max_tokens = 1
+    request.block_hashes.clear()
+    request.update_block_hashes()

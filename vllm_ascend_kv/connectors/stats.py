@@ -1,0 +1,66 @@
+"""Carries a recorder's samples through vLLM to its /metrics and its log line."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import Counter, Gauge, Histogram
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+
+from vllm_ascend_kv.metrics import METRICS, PREFIX, SECONDS_BUCKETS, Samples, merge
+
+# Our connectors share their metrics, and a `MultiConnector` can hold two of them.
+_families: dict[str, Any] = {}
+
+
+@dataclass
+class Stats(KVConnectorStats):
+    data: Samples
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def aggregate(self, other: "Stats") -> "Stats":
+        # A copy, because vLLM gives the same dictionary to the log line and to Prometheus.
+        self.data = merge(dict(self.data), other.data)
+        return self
+
+    def reduce(self) -> dict[str, int | float]:
+        means = {key: round(sum(value) / len(value), 4) for key, value in self.data.items() if isinstance(value, list)}
+        return {PREFIX + key: means.get(key, value) for key, value in sorted(self.data.items())}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+
+class PromMetrics(KVConnectorPromMetrics):
+    def __init__(
+        self, vllm_config: Any, metric_types: dict[type, type], labelnames: list[str], labelvalues: dict[int, list[Any]]
+    ) -> None:
+        super().__init__(vllm_config, metric_types, labelnames, labelvalues)
+        for name, metric in METRICS.items():
+            if name not in _families:
+                cls, settings = {
+                    "counter": (Counter, {}),
+                    "gauge": (Gauge, {"multiprocess_mode": "mostrecent"}),
+                    "histogram": (Histogram, {"buckets": SECONDS_BUCKETS}),
+                }[metric.kind]
+                labels = [*labelnames, metric.label] if metric.label else labelnames
+                _families[name] = metric_types[cls](PREFIX + name, metric.help, labelnames=labels, **settings)
+            for engine in labelvalues:
+                for label in metric.initial:
+                    self._series(name, label, engine)
+
+    def _series(self, name: str, label: str, engine: int) -> Any:
+        return _families[name].labels(*self.per_engine_labelvalues[engine], *([label] if label else []))
+
+    def observe(self, transfer_stats_data: Samples, engine_idx: int = 0) -> None:
+        for key, value in transfer_stats_data.items():
+            name, _, label = key.partition(":")
+            series = self._series(name, label, engine_idx)
+            if METRICS[name].kind == "counter":
+                series.inc(value)
+            elif METRICS[name].kind == "gauge":
+                series.set(value)
+            else:
+                for observation in value:
+                    series.observe(observation)

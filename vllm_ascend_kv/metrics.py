@@ -1,0 +1,62 @@
+"""Every metric that engines export, and a recorder that any thread can use."""
+
+import threading
+from typing import Any, Literal, NamedTuple
+
+PREFIX = "ascend_kv_"
+SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class Metric(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    label: str = ""
+    initial: tuple[str, ...] = ("",)  # The label's values that are exported from the start, as zero.
+
+
+_PATHS = ("handoff", "host", "pool")
+METRICS = {
+    "tokens_total": Metric("counter", "Tokens whose KV was loaded instead of computed.", "path", _PATHS),
+    "bytes_total": Metric("counter", "KV bytes loaded, summed over ranks.", "path", _PATHS),
+    "transfer_seconds": Metric("histogram", "Time from a load's first read to its end, by rank.", "path", _PATHS),
+    "exposed_seconds": Metric("histogram", "Time from P's last layer to the end of the hand-off, by rank."),
+    "failures_total": Metric("counter", "Failed loads and saves.", "cause", ("peer_silent",)),
+    "misses_total": Metric("counter", "Hand-off requests computed locally because P had no offer for them."),
+    "held_blocks": Metric("gauge", "Blocks that P holds for finished prefills."),
+    "expired_leases_total": Metric("counter", "Offers and claims that P gave up on."),
+    "live_peers": Metric("gauge", "Engines heard from within the last minute.", "role", ("prefill", "decode")),
+}
+
+# "name" or "name:label value" to a number, or to a list of observations. Plain data, since vLLM serialises it.
+Samples = dict[str, Any]
+
+
+def merge(into: Samples, newer: Samples) -> Samples:
+    for key, value in newer.items():
+        is_gauge = METRICS[key.partition(":")[0]].kind == "gauge"
+        into[key] = value if is_gauge or key not in into else into[key] + value
+    return into
+
+
+class Recorder:
+    """Collects samples until `take`. A gauge is set by one process only."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._samples: Samples = {}
+        self._gauges: dict[str, float] = {}
+
+    def record(self, name: str, value: float = 1, label: str = "") -> None:
+        """Add to a counter, set a gauge, or observe a histogram."""
+        key, kind = f"{name}:{label}" if label else name, METRICS[name].kind
+        with self._lock:
+            if kind == "gauge":
+                if self._gauges.get(key) == value:
+                    return
+                self._gauges[key] = value
+            merge(self._samples, {key: [value] if kind == "histogram" else value})
+
+    def take(self) -> Samples:
+        with self._lock:
+            samples, self._samples = self._samples, {}
+        return samples

@@ -1,0 +1,1 @@
+"""Moves bytes and control messages between processes."""
