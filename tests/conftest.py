@@ -1,0 +1,12 @@
+import sys
+
+import pytest
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Show the end of each running engine's log beside a failure."""
+    report = yield
+    if report.failed and (engines := sys.modules.get("tests.support.engines")):
+        report.sections += [(f"log of {engine.url}", engine.log()[-8000:]) for engine in engines.running]
+    return report

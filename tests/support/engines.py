@@ -1,0 +1,220 @@
+"""Real `vllm serve` engines on the CPU platform, and comparison of their answers."""
+
+import contextlib
+import functools
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.models import MODELS, VOCAB_SIZE, model_path
+
+# Float32 sums differ by about 1e-5 from one batch shape to another. One wrong block moves them by 1e-2 or more.
+LOGPROB_TOLERANCE = 1e-3
+START_TIMEOUT = 600
+
+DEFAULT_FLAGS = (
+    *("--dtype", "float32", "--block-size", "16", "--max-model-len", "2048", "--max-num-seqs", "32"),
+    *("--kv-cache-memory-bytes", str(64 * 2**20), "--api-server-count", "1"),
+    *("--enforce-eager", "--disable-uvicorn-access-log"),
+)
+DEFAULT_ENV = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "VLLM_NO_USAGE_STATS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+# Variables that are read before vLLM has been imported. Engines share a launcher only if they agree on these.
+_READ_AT_IMPORT = ("PYTHON", "LD_", "OMP_", "MALLOC_", "HF_", "VLLM_LOGGING", "VLLM_PLUGINS")
+
+running = set()  # conftest.py shows their logs when a test fails
+
+
+class _Launcher:
+    def __init__(self, env):
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "tests.support.launcher"],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | DEFAULT_ENV | {"ASCEND_KV_CPU": "paged"} | dict(env),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self._thread = ThreadPoolExecutor(1)
+
+    def launch(self, **request):
+        """Returns the future process id."""
+        return self._thread.submit(self._launch, request)
+
+    def _launch(self, request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        reply = self._process.stdout.readline()
+        assert reply, "the launcher could not import vLLM; see its error output"
+        return int(reply)
+
+
+_launcher = functools.cache(_Launcher)
+
+
+class Engine:
+    """One `vllm serve` in a process group of its own. It starts at once; `start_all` or `with` waits until it serves.
+
+    `model` is a path or a name in MODELS. `flags` override DEFAULT_FLAGS.
+    """
+
+    def __init__(self, model, kv_config=None, *flags, layout="paged", env=None, port=None):
+        self.model = model_path(model) if model in MODELS else str(model)
+        self.port = port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._arguments = ["serve", self.model, "--host", "127.0.0.1", "--port", str(self.port), *DEFAULT_FLAGS]
+        if kv_config:
+            self._arguments += ["--kv-transfer-config", json.dumps(kv_config)]
+        self._arguments += map(str, flags)
+        self._env = {"ASCEND_KV_CPU": layout} | {name: str(value) for name, value in (env or {}).items()}
+        self._log = tempfile.NamedTemporaryFile(prefix="engine-", suffix=".log")  # noqa: SIM115 (lives with the engine)
+        self._start()
+
+    def _start(self):
+        early = frozenset(item for item in self._env.items() if item[0].startswith(_READ_AT_IMPORT))
+        self._pid = _launcher(early).launch(arguments=self._arguments, env=self._env, log=self._log.name)
+        running.add(self)
+
+    @property
+    def pid(self):
+        """The API server's process id, which is also the group's."""
+        return self._pid.result()
+
+    @property
+    def returncode(self):
+        """None while the API server's process runs."""
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return os.waitstatus_to_exitcode(int(fields[-1])) if fields[0] == "Z" else None
+
+    def wait(self):
+        """Wait until the engine serves. If it exits first, raise RuntimeError with its log."""
+        deadline = time.monotonic() + START_TIMEOUT
+        while self.returncode is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=2):
+                return self
+            time.sleep(0.1)
+        self.stop()
+        raise RuntimeError(f"vllm {' '.join(self._arguments)} did not start:\n{self.log()[-20000:]}")
+
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def metric(self, name, **labels):
+        """The sum of the samples with this name and these labels; 0 if there are none."""
+        with urllib.request.urlopen(f"{self.url}/metrics", timeout=60) as response:
+            lines = [line for line in response.read().decode().splitlines() if line.startswith(name)]
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families("\n".join(lines))
+            for sample in family.samples
+            if sample.name == name and all(sample.labels.get(key) == str(value) for key, value in labels.items())
+        )
+
+    def signal(self, sig):
+        """Signal every process of the engine."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, sig)
+
+    def stop(self):
+        """Kill the engine, and wait until its port is free."""
+        self.signal(signal.SIGKILL)
+        while self in running and (self.returncode is None or _listening(self.port)):
+            time.sleep(0.02)
+        running.discard(self)
+
+    def restart(self):
+        """Kill the engine, start it again on the same port, and wait until it serves."""
+        self.stop()
+        self._start()
+        return self.wait()
+
+    def __enter__(self):
+        return self.wait()
+
+    def __exit__(self, kind, error, traceback):
+        if isinstance(error, Exception):
+            error.add_note(f"--- log of {self.url} ---\n{self.log()[-8000:]}")
+        self.stop()
+
+
+def start_all(*engines):
+    """Wait until all the engines serve, and return them. If one fails, stop them all."""
+    try:
+        return tuple(engine.wait() for engine in engines)
+    except BaseException:
+        for engine in engines:
+            engine.stop()
+        raise
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def random_prompt(length, seed=0):
+    """Token ids, none of them special. Prompts of different seeds share no prefix; a longer one extends a shorter."""
+    return random.Random(seed).choices(range(100, VOCAB_SIZE), k=length)
+
+
+def post(url, body, headers=None, timeout=300):
+    """POST JSON and return the JSON reply. An error status raises urllib's HTTPError, with the reply as `.reason`."""
+    request = urllib.request.Request(
+        url, json.dumps(body).encode(), {"Content-Type": "application/json", **(headers or {})}
+    )
+    try:
+        with urllib.request.urlopen(request, timeout=timeout) as response:
+            return json.loads(response.read() or "null")
+    except urllib.error.HTTPError as error:
+        error.msg = error.read().decode(errors="replace")
+        raise
+
+
+def complete(url, prompt, *, headers=None, timeout=300, **fields):
+    """The reply of /v1/completions: by default 8 greedy tokens, as ids, with their log-probabilities."""
+    defaults = {
+        "max_tokens": 8,
+        "temperature": 0,
+        "logprobs": 0,
+        "ignore_eos": True,
+        "return_tokens_as_token_ids": True,
+    }
+    return post(f"{url}/v1/completions", {"prompt": prompt, **defaults, **fields}, headers, timeout)
+
+
+def token_ids(answer, choice=0):
+    return [int(token.removeprefix("token_id:")) for token in answer["choices"][choice]["logprobs"]["tokens"]]
+
+
+def assert_same_answer(got, expected, tolerance=LOGPROB_TOLERANCE):
+    """Two replies of `complete` have the same tokens, with log-probabilities within `tolerance`, in every choice."""
+    assert len(got["choices"]) == len(expected["choices"]), "the numbers of choices differ"
+    for ours, theirs in zip(got["choices"], expected["choices"], strict=True):
+        ours, theirs = ours["logprobs"], theirs["logprobs"]
+        assert theirs["tokens"], "there are no tokens to compare"
+        assert ours["tokens"] == theirs["tokens"], f"tokens differ: {ours['tokens']} != {theirs['tokens']}"
+        errors = [abs(a - b) for a, b in zip(ours["token_logprobs"], theirs["token_logprobs"], strict=True)]
+        assert all(error <= tolerance for error in errors), f"log-probabilities differ by {max(errors):.2g}"

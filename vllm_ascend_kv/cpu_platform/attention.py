@@ -1,0 +1,128 @@
+"""Attention backends in plain PyTorch: grouped-query attention, with or without a sliding window, and MLA."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, MLAAttentionImpl, MultipleOf
+
+from vllm_ascend_kv.cpu_platform.batch import Batch, BatchBuilder, write
+from vllm_ascend_kv.cpu_platform.layouts import parts_of
+
+
+class HostAttention(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None,
+        attn_type: str,
+        kv_sharing_target_layer_name: str | None,
+        **extras: Any,
+    ) -> None:
+        features = {
+            "ALiBi": alibi_slopes is not None,
+            "soft-capped attention": bool(logits_soft_cap),
+            "attention sinks": extras.get("sinks") is not None,
+            "KV sharing between layers": kv_sharing_target_layer_name is not None,
+            f"{attn_type} attention": attn_type != "decoder",
+        }
+        if used := [name for name, present in features.items() if present]:
+            raise ValueError(f"The CPU platform does not support {' or '.join(used)}")
+        self.first_dim, self.scale, self.window = head_size, scale, sliding_window
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: Any,
+        attn_metadata: Batch | None,
+        output: torch.Tensor,
+        **_: Any,
+    ) -> torch.Tensor:
+        if attn_metadata is None:
+            return output.zero_()
+        keys, values = parts_of(kv_cache, self.first_dim)
+        write((keys, values), (key, value), attn_metadata.slot_mapping)
+        for span in attn_metadata.spans(self.window):
+            output[span.queries] = span.attend(query[span.queries], span.read(keys), span.read(values), self.scale)
+        return output
+
+
+class HostLatentAttention(MLAAttentionImpl):
+    """MLA in latent space. vLLM's layer projects the queries into it and the results out of it."""
+
+    def __init__(self, *, scale: float, kv_lora_rank: int, sliding_window: int | None, **_: Any) -> None:
+        self.first_dim, self.scale, self.window = kv_lora_rank, scale, sliding_window
+
+    def do_kv_cache_update(
+        self, nope: torch.Tensor, rope: torch.Tensor, kv_cache: Any, slots: torch.Tensor, *_: Any
+    ) -> None:
+        write(parts_of(kv_cache, self.first_dim), (nope[:, None], rope), slots)
+
+    def forward_mqa(self, q: Any, kv_cache: Any, attn_metadata: Batch, layer: Any) -> tuple[torch.Tensor, None]:
+        query = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
+        parts = parts_of(kv_cache, self.first_dim)
+        output = query.new_empty((*query.shape[:2], self.first_dim))
+        for span in attn_metadata.spans(self.window):
+            # The value is the key's nope part. PyTorch's fast kernel wants equal sizes, so the rope is cut off after.
+            key = torch.cat([span.read(part) for part in parts], dim=-1)
+            output[span.queries] = span.attend(query[span.queries], key, key, self.scale)[..., : self.first_dim]
+        return output, None
+
+    def forward_mha(self, *args: Any, **kwargs: Any) -> None:
+        raise AssertionError("Batch sends every token to forward_mqa")
+
+
+class HostBackend(AttentionBackend):
+    forward_includes_kv_cache_update = True
+    accept_output_buffer = True
+    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return HostAttention
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return BatchBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        """Asked by vLLM 0.35. Layers stay outermost, so that each can be viewed in another layout."""
+        from vllm.v1.kv_cache_interface import KVCacheLayout
+
+        return KVCacheLayout.LBNHC, KVCacheLayout.LBHNC
+
+    @staticmethod
+    def get_kv_cache_shape(blocks: int, block_size: int, heads: int, head_size: int, **_: Any) -> tuple[int, ...]:
+        """Asked by vLLM 0.23."""
+        return blocks, heads, block_size, 2 * head_size
+
+
+class HostLatentBackend(HostBackend):
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return HostLatentAttention
+
+    @staticmethod
+    def get_kv_cache_shape(blocks: int, block_size: int, heads: int, head_size: int, **_: Any) -> tuple[int, ...]:
+        return blocks, block_size, head_size
