@@ -3,8 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "host.h"
-#include "plan.h"
+#include "copier.h"
 
 namespace py = pybind11;
 
@@ -34,6 +33,9 @@ Plan read_plan(py::handle object) {
   const auto source = sources.unchecked<1>(), target = targets.unchecked<1>(), length = lengths.unchecked<1>();
   plan.entries.reserve(static_cast<size_t>(sources.size()));
   for (py::ssize_t i = 0; i < source.shape(0); ++i) plan.entries.push_back({{source(i), target(i), length(i)}});
+  if (!repeats.empty())
+    for (const Entry& entry : plan.entries)
+      if (entry.first.length != length(0)) throw py::value_error("a plan with repeats must have equal lengths");
   return plan;
 }
 
@@ -43,39 +45,50 @@ std::vector<Plan> read_plans(const py::iterable& objects) {
   return plans;
 }
 
-class Copier {
- public:
-  explicit Copier(const std::vector<std::tuple<int64_t, int64_t, bool>>& regions) : regions_(convert(regions)) {}
+Copier make_copier(const std::vector<std::tuple<int64_t, int64_t, bool>>& tuples, std::shared_ptr<Npu> npu) {
+  std::vector<Region> regions;
+  for (const auto& [start, size, on_device] : tuples) regions.push_back({start, size, on_device});
+  return Copier(regions, std::move(npu));
+}
 
-  void check(const py::iterable& objects) const {
-    std::vector<Plan> plans = read_plans(objects);
-    regions_.check(plans);
-  }
+void check(const Copier& copier, const py::iterable& objects) {
+  std::vector<Plan> plans = read_plans(objects);
+  copier.regions().check(plans);
+}
 
-  void copy(const py::iterable& objects) const {
-    std::vector<Plan> plans = read_plans(objects);
-    py::gil_scoped_release unlocked;
-    regions_.check(plans);
-    copy_on_host(plans);
-  }
+void copy(const Copier& copier, const py::iterable& objects) {
+  std::vector<Plan> plans = read_plans(objects);
+  const py::gil_scoped_release unlocked;
+  copier.copy(std::move(plans));
+}
 
- private:
-  static std::vector<Region> convert(const std::vector<std::tuple<int64_t, int64_t, bool>>& tuples) {
-    std::vector<Region> regions;
-    for (const auto& [start, size, on_device] : tuples) regions.push_back({start, size, on_device});
-    return regions;
-  }
+std::vector<size_t> calls_within_device(const Copier& copier, const py::iterable& objects) {
+  return copier.calls_within_device(read_plans(objects));
+}
 
-  Regions regions_;
-};
+py::object host_view(const Copier& copier, int64_t start, int64_t length) {
+  if (start < 0 || length < 0 || length > INT64_MAX - start) return py::none();
+  const Region* region = copier.regions().find(start, start + length);
+  if (!region || region->on_device) return py::none();
+  return py::memoryview::from_memory(pointer(start), length, /*readonly=*/true);
+}
 
 }  // namespace
 }  // namespace ascend_kv
 
 PYBIND11_MODULE(_native, module) {
   using namespace ascend_kv;
+  py::register_exception<acl::Error>(module, "AclError", PyExc_RuntimeError);
+  py::class_<Npu, std::shared_ptr<Npu>>(module, "Npu")
+      .def(py::init<uint32_t, const std::string&>())
+      .def("allocate_host", &Npu::allocate_host, py::call_guard<py::gil_scoped_release>())
+      .def("free_host", &Npu::free_host, py::call_guard<py::gil_scoped_release>())
+      .def_property_readonly("has_batches", &Npu::has_batches)
+      .def_property_readonly("has_2d_copies", &Npu::has_2d_copies);
   py::class_<Copier>(module, "Copier")
-      .def(py::init<const std::vector<std::tuple<int64_t, int64_t, bool>>&>())
-      .def("check", &Copier::check)
-      .def("copy", &Copier::copy);
+      .def(py::init(&make_copier), py::arg("regions"), py::arg("npu") = py::none())
+      .def("check", &check)
+      .def("copy", &copy)
+      .def("calls_within_device", &calls_within_device)
+      .def("host_view", &host_view);
 }

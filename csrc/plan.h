@@ -57,9 +57,11 @@ class Regions {
   // Throws std::invalid_argument unless every run lies in one region.
   void check(std::vector<Plan>& plans) const;
 
+  // The region that holds all of [start, end), if any.
+  const Region* find(int64_t start, int64_t end) const;
+
  private:
   struct Side;
-  const Region* find(int64_t start, int64_t end) const;
   bool is_on_device(const Entry& entry, const Repeats& repeats, Side& side) const;
   void check(Plan& plan) const;
 

@@ -1,6 +1,7 @@
 """Runs plans within one process."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from threading import Lock
 
 import numpy as np
@@ -8,37 +9,91 @@ import torch
 import xxhash
 
 from vllm_ascend_kv import _native
-from vllm_ascend_kv.memory.device import Device
-from vllm_ascend_kv.memory.plan import Plan, Region
+from vllm_ascend_kv.memory.device import Buffer, Device, Npu
+from vllm_ascend_kv.memory.gather import Allocations, Gather
+from vllm_ascend_kv.memory.plan import Plan, Region, Repeat
 
 BOUNCE_BYTES = 1 << 20
+MIN_BYTES_IN_PLACE = 64 << 10  # Shorter runs are quicker to gather than to hash one by one.
+MAX_CALLS_WITHOUT_GATHER = 8  # A PyTorch operation costs more to launch than an ACL copy.
 
 
 class Copier:
-    """Copies between `regions`, which the caller keeps allocated. Any number of threads may use it at once."""
+    """Copies between `regions`, which the caller keeps allocated. Any number of threads may use it at once.
+
+    It does not wait for the model's stream: synchronise an event first. The runs of one call are unordered, so no
+    target may overlap another run. With `tensors`, the KV cache, an NPU can gather scattered runs in a few calls.
+    """
 
     def __init__(self, device: Device, regions: Sequence[Region], tensors: Sequence[torch.Tensor] = ()) -> None:
-        self._native = _native.Copier(regions)
-        self._bounce = device.allocate_host(BOUNCE_BYTES)
-        self._bounce_copier = _native.Copier([*regions, self._bounce.region])
+        self._device = device
+        self._regions = list(regions)
+        self._npu = device if isinstance(device, Npu) else None
+        self._native = _native.Copier(self._regions, self._npu.acl if self._npu else None)
         self._bounce_lock = Lock()
+        if self._npu:
+            buffers = [self._npu.allocations.get(region.start) for region in regions]
+            self._allocations = Allocations([*tensors, *(buffer for buffer in buffers if buffer is not None)])
 
     def copy(self, plans: Sequence[Plan]) -> None:
         """Return when the bytes have landed. If a run lies in no region, raise ValueError and move nothing."""
+        if self._npu:
+            plans, gathers = self._split(plans)
+            if gathers:
+                with self._npu.side_stream():
+                    for gather in gathers:
+                        gather.enqueue()
         self._native.copy(plans)
+
+    def _split(self, plans: Sequence[Plan]) -> tuple[list[Plan], list[Gather]]:
+        """Give each plan to ACL or to PyTorch, whichever needs fewer device calls."""
+        for_acl, for_torch = [], []
+        for plan, calls in zip(plans, self._native.calls_within_device(plans), strict=True):
+            gathers = self._allocations.gathers(plan) if calls > MAX_CALLS_WITHOUT_GATHER else None
+            if gathers and sum(gather.device_calls for gather in gathers) < calls:
+                for_torch += gathers
+            else:
+                for_acl.append(plan)
+        return for_acl, for_torch
 
     def checksum(self, plans: Sequence[Plan]) -> int:
         """XXH3-64 of the source bytes, in the order of `Plan.packing`."""
+        sources = [_onto_itself(plan) for plan in plans]
+        self._native.check(sources)
         digest = xxhash.xxh3_64()
-        with self._bounce_lock:
-            for plan in plans:
+        for plan in sources:
+            if views := self._in_place(plan):
+                for view in views:
+                    digest.update(view)
+            else:
                 for piece in _pieces(plan):
-                    self._bounce_copier.copy([piece.packing(self._bounce.region.start)])
-                    digest.update(self._bounce.tensor.numpy()[: piece.nbytes])
+                    with self._bounce_lock:
+                        bounce, copier = self._bounce
+                        copier.copy([piece.packing(bounce.region.start)])
+                        digest.update(bounce.tensor.numpy()[: piece.nbytes])
         return digest.intdigest()
+
+    def _in_place(self, plan: Plan) -> list[memoryview]:
+        """The plan's runs, if they are long and all on the host."""
+        plan = plan.merged()
+        if plan.repeats or (len(plan) > 1 and plan.nbytes < len(plan) * MIN_BYTES_IN_PLACE):
+            return []
+        views = list(map(self._native.host_view, plan.source.tolist(), plan.length.tolist()))
+        return [view for view in views if view is not None] if None not in views else []
+
+    @cached_property
+    def _bounce(self) -> tuple[Buffer, _native.Copier]:
+        bounce = self._device.allocate_host(BOUNCE_BYTES)
+        return bounce, _native.Copier([*self._regions, bounce.region], self._npu.acl if self._npu else None)
+
+
+def _onto_itself(plan: Plan) -> Plan:
+    repeats = tuple(Repeat(count, stride, stride) for count, stride, _ in plan.repeats)
+    return Plan(plan.source, plan.source, plan.length, repeats)
 
 
 def _pieces(plan: Plan) -> Iterator[Plan]:
+    """Plans that each fit the bounce buffer and together read the same bytes in the same order."""
     if plan.nbytes <= BOUNCE_BYTES:
         yield plan
     elif len(plan) > 1:
@@ -48,5 +103,5 @@ def _pieces(plan: Plan) -> Iterator[Plan]:
         source = plan.source + np.arange(plan.repeats[0].count) * plan.repeats[0].source_stride
         yield from _pieces(Plan(source, source, plan.length.repeat(len(source)), plan.repeats[1:]))
     else:
-        offsets = np.arange(0, plan.nbytes, BOUNCE_BYTES)
-        yield from _pieces(Plan(plan.source + offsets, offsets, np.minimum(plan.nbytes - offsets, BOUNCE_BYTES)))
+        source = plan.source + np.arange(0, plan.nbytes, BOUNCE_BYTES)
+        yield from _pieces(Plan(source, source, np.minimum(plan.source + plan.length - source, BOUNCE_BYTES)))

@@ -1,13 +1,21 @@
 """The device that holds the KV cache: its memory, its events and its rule for threads."""
 
+import ctypes
+import importlib
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cache
+from typing import Any, Protocol
 
 import torch
 
+from vllm_ascend_kv import _native
 from vllm_ascend_kv.memory.plan import Region
 
 ALIGNMENT = 2 << 20  # HCCS only reaches regions that start on such a boundary.
+ACL_LIBRARY = "libascendcl.so"
 
 
 class Event(Protocol):
@@ -58,7 +66,69 @@ class Device:
         return _aligned(torch.empty(nbytes + ALIGNMENT, dtype=torch.uint8, device="cpu"), nbytes, on_device=False)
 
 
+class Npu(Device):
+    """An Ascend NPU, where calls only queue work on a stream."""
+
+    kind = "npu"
+
+    def __init__(self, device: torch.device) -> None:
+        self._api = _torch_npu()
+        self.index = self._api.current_device() if device.index is None else device.index
+        self.torch_device = torch.device(device.type, self.index)
+        self.acl = _native.Npu(self.index, ACL_LIBRARY)
+        self.allocations: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._side_stream = self._api.Stream(self.index)
+
+    def enter_thread(self) -> None:
+        self._api.set_device(self.index)
+
+    def record_event(self) -> Event:
+        event = self._api.Event()
+        event.record()
+        return event
+
+    def allocate(self, nbytes: int) -> Buffer:
+        memory = torch.empty(nbytes + ALIGNMENT, dtype=torch.uint8, device=self.torch_device)
+        # PyTorch hands out freed memory while kernels that write to it are still queued.
+        self.record_event().synchronize()
+        buffer = _aligned(memory, nbytes, on_device=True)
+        self.allocations[buffer.region.start] = buffer.tensor
+        return buffer
+
+    def allocate_host(self, nbytes: int) -> Buffer:
+        # Not `pin_memory=True`, whose allocator rounds sizes up and keeps what is freed.
+        address = self.acl.allocate_host(nbytes + ALIGNMENT)
+        memory = (ctypes.c_uint8 * (nbytes + ALIGNMENT)).from_address(address)
+        weakref.finalize(memory, self._free_host, address).atexit = False  # CANN may be finalised by then.
+        return _aligned(torch.frombuffer(memory, dtype=torch.uint8), nbytes, on_device=False)
+
+    def _free_host(self, address: int) -> None:
+        self.enter_thread()  # Garbage is collected on any thread.
+        self.acl.free_host(address)
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        """Run PyTorch operations apart from the model's stream, and wait for them on leaving."""
+        with self._api.stream(self._side_stream):
+            try:
+                yield
+            finally:
+                self._side_stream.synchronize()
+
+
+def _torch_npu() -> Any:
+    importlib.import_module("torch_npu")  # Defines torch.npu.
+    return torch.npu
+
+
+def _is_npu(device: torch.device) -> bool:
+    return device.type == "npu"
+
+
+@cache
 def device_of(device: torch.device) -> Device:
+    if _is_npu(device):
+        return Npu(device)
     if device.type != "cpu":
         raise ValueError(f"The KV cache is on {device}; only Ascend NPUs and the CPU are supported")
     return Device()
@@ -66,7 +136,17 @@ def device_of(device: torch.device) -> Device:
 
 def npu_count() -> int:
     try:
-        import torch_npu  # noqa: F401  (defines torch.npu)
+        return int(_torch_npu().device_count())
     except (ImportError, OSError, RuntimeError):
         return 0
-    return int(torch.npu.device_count())
+
+
+def open_device(index: int = 0) -> Device:
+    """For a process without a model: enter that NPU, or the CPU if there is none."""
+    device = device_of(_npu_device(index) if npu_count() else torch.device("cpu"))
+    device.enter_thread()
+    return device
+
+
+def _npu_device(index: int) -> torch.device:
+    return torch.device("npu", index)

@@ -1,0 +1,49 @@
+// Copies to, from and within one NPU, and pinned host memory.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "acl_api.h"
+#include "plan.h"
+
+namespace ascend_kv {
+
+// Every calling thread must have made the device current.
+class Npu {
+ public:
+  Npu(uint32_t index, const std::string& library);
+
+  int64_t allocate_host(size_t size) const;
+  void free_host(int64_t address) const;
+
+  // Runs those entries of checked plans that touch the device. Nothing is in flight when it returns or throws.
+  void copy(const std::vector<Plan>& plans, const Regions& regions);
+
+  // The calls that `copy` needs for a checked plan; 0 unless all of it stays within the device.
+  size_t calls_within_device(const Plan& plan, const Regions& regions) const;
+
+  // False if CANN lacks the call, or once it has refused it.
+  bool has_batches() const { return has_batches_; }
+  bool has_2d_copies() const { return has_2d_copies_; }
+
+ private:
+  struct Rows;
+  struct Batch;
+  static std::vector<Rows> rows_of(const Plan& plan, acl::Kind kind, const Regions& regions);
+  bool enqueue(Batch& batch, acl::Stream stream);
+  void enqueue(const Rows& rows, acl::Kind kind, acl::Stream stream);
+  acl::Stream take_stream();
+  acl::Code finish(acl::Stream stream);
+
+  const acl::Api api_;
+  const uint32_t index_;
+  std::atomic<bool> has_batches_, has_2d_copies_;
+
+  // Each call has a stream to itself, so it waits for no other call and hears of its own errors only.
+  // Streams last as long as the process: at exit CANN may already be finalised.
+  std::mutex mutex_;
+  std::vector<acl::Stream> idle_streams_;
+};
+
+}  // namespace ascend_kv

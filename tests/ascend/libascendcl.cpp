@@ -1,0 +1,201 @@
+// A stand-in for CANN's runtime, compiled against the vendor's headers. Memory from aclrtMallocHost is host memory;
+// all other memory counts as the device's. Copies are deferred until their stream is synchronised.
+#include <acl/acl.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <list>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "libascendcl.h"
+
+namespace {
+
+struct Copy {
+  void* target;
+  const void* source;
+  size_t length;
+};
+using Stream = std::vector<Copy>;
+
+struct Fault {
+  int successes;
+  aclError code;
+};
+
+struct Runtime {
+  std::mutex mutex;
+  std::list<Stream> streams;
+  std::map<uintptr_t, size_t> pinned;
+  std::map<std::string, int> calls;
+  std::map<std::string, Fault> faults;
+  std::string violations;
+};
+
+Runtime& runtime = *new Runtime;  // Outlives the threads that use it.
+thread_local int32_t current_device = -1;
+thread_local std::string recent_error;
+
+aclError violation(const char* call, const char* rule, aclError code = ACL_ERROR_RT_PARAM_INVALID) {
+  recent_error = rule;
+  runtime.violations += std::string(call) + ": " + rule + "\n";
+  return code;
+}
+
+aclError enter(const char* call) {
+  ++runtime.calls[call];
+  if (current_device < 0) return violation(call, "this thread has set no device", ACL_ERROR_RT_CONTEXT_NULL);
+  const auto fault = runtime.faults.find(call);
+  if (fault == runtime.faults.end() || fault->second.successes-- != 0) return ACL_SUCCESS;
+  recent_error = "injected fault";
+  return fault->second.code;
+}
+
+#define ENTER()                              \
+  const std::lock_guard lock(runtime.mutex); \
+  if (const aclError code = enter(__func__)) return code
+#define REQUIRE(condition) \
+  if (!(condition)) return violation(__func__, #condition)
+
+bool is_pinned(const void* pointer, size_t length) {
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  auto next = runtime.pinned.upper_bound(address);
+  return next != runtime.pinned.begin() && (--next, address + length <= next->first + next->second);
+}
+
+// Pageable memory fails this too: a real copy would accept it, but block.
+bool matches(aclrtMemcpyKind kind, const Copy& copy) {
+  const bool from_host = is_pinned(copy.source, copy.length), to_host = is_pinned(copy.target, copy.length);
+  if (from_host) return !to_host && kind == ACL_MEMCPY_HOST_TO_DEVICE;
+  return kind == (to_host ? ACL_MEMCPY_DEVICE_TO_HOST : ACL_MEMCPY_DEVICE_TO_DEVICE);
+}
+
+Stream* find(aclrtStream handle) {
+  for (Stream& stream : runtime.streams)
+    if (&stream == handle) return &stream;
+  return nullptr;
+}
+
+}  // namespace
+
+const char* aclGetRecentErrMsg() { return recent_error.c_str(); }
+
+aclError aclrtSetDevice(int32_t device) {
+  current_device = device;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtGetDevice(int32_t* device) {
+  *device = current_device;
+  return current_device < 0 ? ACL_ERROR_RT_CONTEXT_NULL : ACL_SUCCESS;
+}
+
+aclError aclrtMallocHost(void** pointer, size_t size) {
+  ENTER();
+  REQUIRE(size > 0);
+  if (posix_memalign(pointer, 64, size)) return ACL_ERROR_RT_MEMORY_ALLOCATION;
+  runtime.pinned[reinterpret_cast<uintptr_t>(*pointer)] = size;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtFreeHost(void* pointer) {
+  ENTER();
+  REQUIRE(runtime.pinned.erase(reinterpret_cast<uintptr_t>(pointer)) == 1);
+  std::free(pointer);
+  return ACL_SUCCESS;
+}
+
+aclError aclrtCreateStream(aclrtStream* stream) {
+  ENTER();
+  *stream = &runtime.streams.emplace_back();
+  return ACL_SUCCESS;
+}
+
+aclError aclrtSynchronizeStream(aclrtStream handle) {
+  const std::lock_guard lock(runtime.mutex);
+  Stream* stream = find(handle);
+  REQUIRE(stream);
+  const aclError code = enter(__func__);
+  if (code == ACL_SUCCESS)
+    for (const Copy& copy : *stream) std::memmove(copy.target, copy.source, copy.length);
+  stream->clear();
+  return code;
+}
+
+aclError aclrtMemcpyAsync(void* target, size_t room, const void* source, size_t length, aclrtMemcpyKind kind,
+                          aclrtStream stream) {
+  ENTER();
+  REQUIRE(find(stream) && length > 0 && length <= room);
+  REQUIRE(matches(kind, {target, source, length}));
+  find(stream)->push_back({target, source, length});
+  return ACL_SUCCESS;
+}
+
+#ifndef OLD_CANN
+aclError aclrtMemcpy2dAsync(void* target, size_t target_pitch, const void* source, size_t source_pitch, size_t width,
+                            size_t height, aclrtMemcpyKind kind, aclrtStream stream) {
+  ENTER();
+  REQUIRE(find(stream));
+  REQUIRE(width > 0 && width <= 5000000 && width <= source_pitch && width <= target_pitch);
+  REQUIRE(height > 0 && height <= 5242880);
+  for (size_t row = 0; row < height; ++row) {
+    const Copy copy{static_cast<char*>(target) + row * target_pitch,
+                    static_cast<const char*>(source) + row * source_pitch, width};
+    REQUIRE(matches(kind, copy));
+    find(stream)->push_back(copy);
+  }
+  return ACL_SUCCESS;
+}
+
+aclError aclrtMemcpyBatchAsync(void** targets, size_t* rooms, void** sources, size_t* lengths, size_t count,
+                               aclrtMemcpyBatchAttr* attributes, size_t* attribute_starts, size_t attribute_count,
+                               size_t* failed_index, aclrtStream stream) {
+  ENTER();
+  REQUIRE(find(stream) && failed_index && count > 0 && count <= 4096);
+  REQUIRE(attribute_count == 1 && attribute_starts[0] == 0);
+  REQUIRE(std::all_of(attributes->rsv, attributes->rsv + 16, [](uint8_t byte) { return byte == 0; }));
+  const bool to_device = attributes->dstLoc.type == ACL_MEM_LOCATION_TYPE_DEVICE;
+  const aclrtMemLocation host = to_device ? attributes->srcLoc : attributes->dstLoc;
+  const aclrtMemLocation device = to_device ? attributes->dstLoc : attributes->srcLoc;
+  REQUIRE(host.type == ACL_MEM_LOCATION_TYPE_HOST && device.type == ACL_MEM_LOCATION_TYPE_DEVICE);
+  REQUIRE(device.id == static_cast<uint32_t>(current_device));
+  for (size_t i = count; i-- > 0;) {  // A batch is unordered.
+    *failed_index = i;
+    const Copy copy{targets[i], sources[i], lengths[i]};
+    REQUIRE(lengths[i] > 0 && lengths[i] <= rooms[i]);
+    REQUIRE(matches(to_device ? ACL_MEMCPY_HOST_TO_DEVICE : ACL_MEMCPY_DEVICE_TO_HOST, copy));
+    find(stream)->push_back(copy);
+  }
+  *failed_index = SIZE_MAX;
+  return ACL_SUCCESS;
+}
+#endif
+
+int standInCalls(const char* call) {
+  const std::lock_guard lock(runtime.mutex);
+  return runtime.calls[call];
+}
+
+void standInFail(const char* call, int successes, int code) {
+  const std::lock_guard lock(runtime.mutex);
+  runtime.faults[call] = {successes, code};
+}
+
+int standInQueued() {
+  const std::lock_guard lock(runtime.mutex);
+  size_t copies = 0;
+  for (const Stream& stream : runtime.streams) copies += stream.size();
+  return static_cast<int>(copies);
+}
+
+const char* standInViolations() {
+  const std::lock_guard lock(runtime.mutex);
+  thread_local std::string taken;
+  taken = runtime.violations;
+  runtime.violations.clear();
+  return taken.c_str();
+}

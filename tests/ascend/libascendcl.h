@@ -1,0 +1,9 @@
+// What tests can ask of the stand-in libascendcl.
+#pragma once
+
+extern "C" {
+int standInCalls(const char* call);
+void standInFail(const char* call, int successes, int code);  // Once, after so many successes.
+int standInQueued();                                          // Copies that have not landed.
+const char* standInViolations();                              // Rules broken since the last call, one a line.
+}

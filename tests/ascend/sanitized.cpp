@@ -1,0 +1,99 @@
+// Runs random plans, sound and unsound, through the copier. Built with AddressSanitizer and UBSan.
+#include <acl/acl.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <thread>
+
+#include "copier.h"
+#include "libascendcl.h"
+
+using namespace ascend_kv;
+
+#define EXPECT(condition) \
+  if (!(condition)) std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::abort()
+
+namespace {
+
+constexpr int64_t kSize = 1 << 15;
+
+// An allocation of exactly its region, so that the sanitizer sees a single byte too many.
+struct Memory {
+  Memory(Npu& npu, bool on_device)
+      : npu(npu),
+        region{on_device ? reinterpret_cast<int64_t>(std::malloc(kSize)) : npu.allocate_host(kSize), kSize, on_device} {}
+  ~Memory() { region.on_device ? std::free(bytes()) : npu.free_host(region.start); }
+  char* bytes() const { return static_cast<char*>(pointer(region.start)); }
+
+  Npu& npu;
+  Region region;
+};
+
+void run_plans(const std::shared_ptr<Npu>& npu, bool from_device, bool to_device, unsigned seed) {
+  aclrtSetDevice(0);
+  std::mt19937_64 random(seed);
+  const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % static_cast<uint64_t>(limit)); };
+  const Memory source(*npu, from_device), target(*npu, to_device);
+  for (int64_t i = 0; i < kSize; ++i) source.bytes()[i] = static_cast<char>(random());
+  const Copier copier({source.region, target.region}, npu);
+
+  int refused = 0;
+  for (int round = 0; round < 500; ++round) {
+    // Targets are packed and end with the region; sources are anywhere, with any strides.
+    const int64_t length = below(2) ? 32 * (1 + below(10)) : 1 + below(100), entries = 1 + below(3);
+    Plan plan;
+    int64_t size = length;
+    for (size_t i = kMaxRepeats; i-- > 1;) {
+      plan.repeats[i] = {1 + below(3), below(1500) - 400, size};
+      size *= plan.repeats[i].count;
+    }
+    for (int64_t i = entries; i > 0; --i)
+      plan.entries.push_back({{source.region.start + below(kSize), target.region.start + kSize - i * size, length}});
+
+    std::vector<char> expected(kSize);
+    bool sound = true;
+    for (const Entry& entry : plan.entries)
+      for_each_run(entry.first, plan.repeats, [&](const Run& run) {
+        sound = sound && run.source >= source.region.start && run.source + length <= source.region.start + kSize;
+        if (sound) std::memcpy(&expected[run.target - target.region.start], pointer(run.source), length);
+      });
+    if (below(4) == 0) {
+      constexpr int64_t extremes[] = {INT64_MIN, INT64_MIN + 1, -(int64_t{1} << 62), int64_t{1} << 62, INT64_MAX};
+      Run& run = plan.entries.back().first;
+      Repeat& repeat = plan.repeats[0] = {2, 1, 1};
+      int64_t* fields[] = {&run.source,   &run.target,           &run.length,
+                           &repeat.count, &repeat.source_stride, &repeat.target_stride};
+      *fields[below(6)] = extremes[below(5)];
+      sound = false;
+    }
+    if (!sound) expected.assign(kSize, 0);
+
+    std::memset(target.bytes(), 0, kSize);
+    try {
+      copier.calls_within_device({plan});
+      copier.copy({plan});
+      EXPECT(sound);
+    } catch (const std::invalid_argument&) {
+      EXPECT(!sound);
+      ++refused;
+    }
+    EXPECT(std::memcmp(target.bytes(), expected.data(), kSize) == 0);
+  }
+  EXPECT(refused > 50 && refused < 450);
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  const auto npu = std::make_shared<Npu>(0, arguments[1]);
+  for (const bool has_batches : {true, false}) {
+    if (!has_batches) standInFail("aclrtMemcpyBatchAsync", 3, ACL_ERROR_RT_FEATURE_NOT_SUPPORT);
+    std::vector<std::thread> threads;
+    for (unsigned kind = 0; kind < 4; ++kind) threads.emplace_back(run_plans, npu, kind & 1, kind & 2, kind);
+    for (std::thread& thread : threads) thread.join();
+    EXPECT(npu->has_batches() == has_batches);
+  }
+  EXPECT(standInCalls("aclrtMemcpy2dAsync") > 0 && standInQueued() == 0 && !*standInViolations());
+}
