@@ -1,0 +1,24 @@
+"""The `ascend-kv` command. Each module is one subcommand, and imports what is slow only when it runs."""
+
+import typer
+
+from vllm_ascend_kv.cli import proxy
+
+app = typer.Typer(
+    help="KV-cache connectors for vLLM on Ascend NPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _require_a_subcommand() -> None:
+    pass
+
+
+app.command()(proxy.proxy)
+
+
+def main() -> None:
+    app(prog_name="ascend-kv")

@@ -1,0 +1,3 @@
+from vllm_ascend_kv.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The HTTP front door of a prefill/decode deployment. It imports neither vLLM nor PyTorch."""

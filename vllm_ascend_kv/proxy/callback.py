@@ -1,0 +1,131 @@
+"""The listener that engines call back. It is apart from the clients' port, so each can be fenced on its own."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+
+import msgspec
+from aiohttp import web
+from yarl import URL
+
+from vllm_ascend_kv.handoff.tickets import CALLBACK_HOLD_SECONDS, Invitation, Visit
+from vllm_ascend_kv.proxy.engines import Engine
+from vllm_ascend_kv.proxy.errors import EngineLost, ErrorReply
+from vllm_ascend_kv.proxy.pairing import Transfer
+from vllm_ascend_kv.trust import Trust
+
+logger = logging.getLogger(__name__)
+
+MAX_VISIT_BYTES = 4096
+MAX_SCHEDULERS = 256
+LINGER_SECONDS = 5.0
+BACKLOG = 4096
+
+_decode_visit = msgspec.json.Decoder(Visit).decode
+
+
+class Callback:
+    def __init__(self, trust: Trust, host: str | None, port: int) -> None:
+        self.open_transfers = 0
+        self._trust = trust
+        self._host = host
+        self._port = port
+        self._transfers: dict[str, Transfer] = {}
+        self._origin_by_engine: dict[Engine, str] = {}
+        self._origin_by_host: dict[str, str] = {}
+        self._opening = asyncio.Lock()
+        app = web.Application(client_max_size=MAX_VISIT_BYTES)
+        app.router.add_post("/transfers/{transfer}", self._handle)
+        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+
+    async def start(self, engines: list[Engine]) -> None:
+        await self._runner.setup()
+        for engine in engines:
+            with contextlib.suppress(EngineLost):  # Its name may resolve later.
+                await self.listen_for(engine)
+
+    async def stop(self) -> None:
+        await self._runner.cleanup()
+
+    async def listen_for(self, engine: Engine) -> None:
+        """Makes sure that there is a listener which this engine can reach."""
+        if engine in self._origin_by_engine:
+            return
+        host = self._host or await _local_address_towards(engine)
+        async with self._opening:
+            if host not in self._origin_by_host:
+                listener = _bind(host, self._port)
+                await web.SockSite(self._runner, listener, backlog=BACKLOG).start()
+                origin = URL.build(scheme="http", host=host, port=listener.getsockname()[1])
+                self._origin_by_host[host] = str(origin)
+                logger.info("Engines call back at %s", origin)
+        self._origin_by_engine[engine] = self._origin_by_host[host]
+
+    def invitation(self, transfer: Transfer, engine: Engine) -> Invitation:
+        url = f"{self._origin_by_engine[engine]}/transfers/{transfer.id}"
+        return Invitation(transfer=transfer.id, callback=url, claims=transfer.claims).signed(self._trust)
+
+    def open(self, transfer: Transfer) -> None:
+        self._transfers[transfer.id] = transfer
+        self.open_transfers += 1
+
+    def close(self, transfer: Transfer) -> None:
+        """The transfer lingers, so that a late visit from P still learns how many claims to wait for."""
+        transfer.end()
+        self.open_transfers -= 1
+        asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transfers.pop, transfer.id)
+
+    async def _handle(self, request: web.Request) -> web.Response:
+        try:
+            transfer = self._transfers.get(request.match_info["transfer"])
+            if transfer is None:
+                raise ErrorReply.saying(404, "The proxy knows no such transfer.")
+            visit = self._checked(await request.read(), transfer)
+            visitor = transfer.admit(visit)
+        except ErrorReply as error:
+            return error.response()
+        schedulers = transfer.engines[visit.role].schedulers
+        if len(schedulers) < MAX_SCHEDULERS:
+            schedulers.setdefault(visit.ticket.address, False)
+        if not visitor.settled.is_set():
+            try:
+                async with asyncio.timeout(CALLBACK_HOLD_SECONDS):
+                    await visitor.settled.wait()
+            except TimeoutError:
+                return web.Response(status=202)
+        if visitor.pairing is None:
+            return ErrorReply.saying(410, "The transfer is over.").response()
+        return web.Response(body=msgspec.json.encode(visitor.pairing), content_type="application/json")
+
+    def _checked(self, body: bytes, transfer: Transfer) -> Visit:
+        try:
+            visit = _decode_visit(body)
+        except (ValueError, RecursionError) as error:
+            raise ErrorReply.saying(400, f"Not a visit: {error}") from error
+        if visit.ticket.transfer != transfer.id:
+            raise ErrorReply.saying(403, "The ticket is for another transfer.")
+        if not visit.ticket.is_authentic(self._trust):
+            raise ErrorReply.saying(403, "The ticket's signature is wrong; is ASCEND_KV_SECRET the same everywhere?")
+        return visit
+
+
+async def _local_address_towards(engine: Engine) -> str:
+    """Connecting a datagram socket picks a route and sends nothing."""
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(engine.url.host, engine.url.port, type=socket.SOCK_DGRAM)
+        family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise EngineLost(f"{engine} has no route: {error}") from error
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, 0), family=family).close()
+    except OSError:
+        host = ""  # Not an address of this machine, so a NAT or a service forwards it here.
+    return socket.create_server((host, port), family=family)

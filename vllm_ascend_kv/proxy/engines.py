@@ -1,0 +1,132 @@
+"""What the proxy knows of each engine, and how it chooses among them."""
+
+import asyncio
+import enum
+import itertools
+import logging
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Literal
+
+import aiohttp
+import xxhash
+from yarl import URL
+
+from vllm_ascend_kv.proxy.errors import EngineLost
+
+logger = logging.getLogger(__name__)
+
+Role = Literal["prefill", "decode"]
+
+BYTES_PER_TOKEN = 4  # The proxy has no tokenizer; an estimate is enough to compare engines.
+SHORTEST_PREFIX_BYTES = 256
+REMEMBERED_PREFIXES = 65536
+
+_turns = itertools.count(1)
+
+
+class Health(enum.Enum):
+    UP = enum.auto()
+    CLOSED = enum.auto()  # Starting, stopped or draining. Its open requests end by themselves.
+    STUCK = enum.auto()  # Its open requests might never end.
+
+
+def parse_engine_url(text: str) -> URL:
+    """Also accepts `host:port`, and the `/v1` that OpenAI clients have at the end of their base URL."""
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not a URL: {error}") from error
+    if url.scheme not in ("http", "https") or not url.host or url.user or url.password or url.query_string:
+        raise ValueError(f"{text!r} is not an engine's URL, such as http://10.0.0.5:8000")
+    return url.with_path(url.path.rstrip("/").removesuffix("/v1"))
+
+
+class Engine:
+    def __init__(self, role: Role, url: URL) -> None:
+        self.role = role
+        self.url = url
+        self.address = str(url).rstrip("/")
+        self.health = Health.CLOSED
+        self.trouble = "not checked yet"
+        self.load = 0  # Queued tokens on a prefill engine, open sequences on a decode engine.
+        self.requests_sent = 0
+        self.last_turn = 0
+        self.schedulers: dict[str, bool] = {}  # Addresses from its tickets, and whether each has ever greeted us.
+        self._prefixes: OrderedDict[int, None] = OrderedDict()
+        self._legs: set[asyncio.Timeout] = set()
+
+    def __str__(self) -> str:
+        return f"{self.role} engine {self.address}"
+
+    def set_health(self, health: Health, trouble: str = "") -> None:
+        if health is Health.UP and self.health is not Health.UP:
+            logger.info("%s is up", self)
+        elif health is not Health.UP and trouble != self.trouble:
+            logger.warning("%s is down: %s", self, trouble)
+        self.health, self.trouble = health, trouble
+        if health is Health.CLOSED:
+            self._prefixes.clear()
+        if health is Health.STUCK:
+            while self._legs:
+                self._legs.pop().reschedule(0)
+
+    @asynccontextmanager
+    async def leg(self) -> AsyncIterator[None]:
+        """Wraps one exchange with this engine. Raises `EngineLost` if the connection or the health check fails."""
+        self.requests_sent += 1
+        try:
+            async with asyncio.timeout(None) as interrupter:
+                self._legs.add(interrupter)
+                try:
+                    yield
+                finally:
+                    self._legs.discard(interrupter)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = self.trouble if interrupter.expired() else f"{type(error).__name__}: {error}"
+            hung_up = isinstance(error, aiohttp.ClientConnectionError) and not isinstance(
+                error, aiohttp.ClientConnectorError | TimeoutError
+            )
+            raise EngineLost(f"{self} failed: {cause}", hung_up=hung_up) from error
+
+    def known_bytes(self, prefixes: Sequence[tuple[int, int]]) -> int:
+        return next((length for length, key in reversed(prefixes) if key in self._prefixes), 0)
+
+    def remember(self, prefixes: Sequence[tuple[int, int]]) -> None:
+        for _, key in reversed(prefixes):
+            self._prefixes[key] = None
+            self._prefixes.move_to_end(key)
+        while len(self._prefixes) > REMEMBERED_PREFIXES:
+            self._prefixes.popitem(last=False)
+
+
+def prefixes_of(prompt: bytes) -> Iterator[tuple[int, int]]:
+    """(length, hash) of ever longer prefixes. The steps grow, so a huge prompt has only a few dozen."""
+    view, digest, start, end = memoryview(prompt), 0, 0, SHORTEST_PREFIX_BYTES
+    while end <= len(prompt):
+        digest = xxhash.xxh3_64_intdigest(view[start:end], digest)
+        yield end, digest
+        start, end = end, end + max(SHORTEST_PREFIX_BYTES, end // 8)
+
+
+def candidates(engines: Iterable[Engine], excluded: Collection[Engine]) -> list[Engine]:
+    """The healthy ones. Failing that, a closed one may have just come back, and trying it costs little."""
+    allowed = [engine for engine in engines if engine not in excluded]
+    return [e for e in allowed if e.health is Health.UP] or [e for e in allowed if e.health is Health.CLOSED]
+
+
+def choose_prefill(engines: Sequence[Engine], prompt: bytes) -> tuple[Engine, int]:
+    """The engine that should finish this prompt first, and the tokens that it will have to compute."""
+    prefixes = list(prefixes_of(prompt))
+    work = {engine: (len(prompt) - engine.known_bytes(prefixes)) // BYTES_PER_TOKEN + 1 for engine in engines}
+    chosen = min(engines, key=lambda engine: (engine.load + work[engine], engine.last_turn))
+    chosen.last_turn = next(_turns)
+    chosen.remember(prefixes)
+    return chosen, work[chosen]
+
+
+def choose_decode(engines: Sequence[Engine]) -> Engine:
+    chosen = min(engines, key=lambda engine: (engine.load, engine.last_turn))
+    chosen.last_turn = next(_turns)
+    return chosen

@@ -1,0 +1,49 @@
+"""The proxy's own /metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from vllm_ascend_kv.proxy.callback import Callback
+from vllm_ascend_kv.proxy.engines import Health
+from vllm_ascend_kv.proxy.exchange import Fleet
+
+PREFIX = "ascend_kv_proxy_"
+
+
+class Metrics(Collector):
+    def __init__(self, fleet: Fleet, callback: Callback) -> None:
+        self._fleet = fleet
+        self._callback = callback
+        self.registry = CollectorRegistry()
+        self.requests = Counter(
+            PREFIX + "requests",
+            "Finished requests; 499 if the client left.",
+            ["route", "status"],
+            registry=self.registry,
+        )
+        self.first_byte = Histogram(
+            PREFIX + "first_byte_seconds",
+            "From a request's arrival to the first byte of its answer.",
+            buckets=[0.01 * 2**power for power in range(15)],
+            registry=self.registry,
+        )
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["role", "engine"]
+        up = GaugeMetricFamily(PREFIX + "engine_up", "1 if the last health check passed.", labels=labels)
+        load = GaugeMetricFamily(
+            PREFIX + "engine_load", "Estimated queued tokens (prefill) or open sequences (decode).", labels=labels
+        )
+        sent = CounterMetricFamily(PREFIX + "engine_requests", "Requests sent, retries included.", labels=labels)
+        for engine in self._fleet.engines:
+            values = [engine.role, engine.address]
+            up.add_metric(values, engine.health is Health.UP)
+            load.add_metric(values, engine.load)
+            sent.add_metric(values, engine.requests_sent)
+        yield from (up, load, sent)
+        yield GaugeMetricFamily(PREFIX + "open_transfers", "Hand-offs in progress.", self._callback.open_transfers)

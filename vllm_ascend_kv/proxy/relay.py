@@ -1,0 +1,111 @@
+"""Carries one request to an engine, and an engine's answer to the client."""
+
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
+
+from vllm_ascend_kv.proxy import replies
+from vllm_ascend_kv.proxy.engines import Engine
+from vllm_ascend_kv.proxy.errors import ErrorReply
+
+# These describe one connection or one encoding of the body. All others pass, in both directions.
+_OWN_HEADERS = {
+    *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect", "proxy-authorization"),
+    *("host", "date", "server", "accept-encoding", "content-encoding", "content-length"),
+}
+
+CachedTokens = Callable[[], Awaitable[int | None]]
+
+
+class ClientLeft(Exception):
+    pass
+
+
+def _forwarded(headers: Mapping[str, str]) -> CIMultiDict[str]:
+    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _OWN_HEADERS)
+
+
+async def _as_reported() -> None:
+    return None
+
+
+class Relay:
+    def __init__(self, session: aiohttp.ClientSession, request: web.Request) -> None:
+        self.response: web.StreamResponse | None = None  # Once set, there is no going back to another engine.
+        self.answered_at = 0.0
+        self._session = session
+        self._request = request
+        self._headers = _forwarded(request.headers)
+        self._headers["Content-Type"] = "application/json"
+
+    async def fetch(self, engine: Engine, body: bytes) -> bytes:
+        """Returns the engine's answer, which the client does not see."""
+        headers = self._headers.copy()
+        headers.popall("X-Data-Parallel-Rank", None)  # It names a rank of the engine that answers.
+        async with engine.leg(), await self._send(engine, body, headers) as answer:
+            return await answer.read()
+
+    async def forward(self, engine: Engine, body: bytes | None, cached_tokens: CachedTokens = _as_reported) -> None:
+        """Passes the engine's answer to the client. `cached_tokens` gives the figure for its usage."""
+        async with engine.leg(), await self._send(engine, body, self._headers) as answer:
+            if answer.content_type == "text/event-stream":
+                await self._forward_stream(answer, cached_tokens)
+                return
+            document = await answer.read()
+        self.response = response = web.Response(status=answer.status, headers=_forwarded(answer.headers))
+        if replies.needs_editing(document):
+            cached = await cached_tokens() if replies.reports_cached_tokens(document) else None
+            document = replies.edit_document(document, cached)
+        response.body = document
+        self.answered_at = time.monotonic()
+
+    async def fail(self, error: ErrorReply) -> web.StreamResponse:
+        if self.response is None or not self.response.prepared:
+            return error.response()
+        await self._write(self.response, replies.error_event(self._request.path, error))
+        return self.response
+
+    async def _send(self, engine: Engine, body: bytes | None, headers: CIMultiDict[str]) -> aiohttp.ClientResponse:
+        url = engine.address + self._request.rel_url.raw_path_qs
+        answer = await self._session.request(
+            self._request.method, url, data=body, headers=headers, allow_redirects=False
+        )
+        if answer.status >= 300:
+            async with answer:
+                raise ErrorReply(answer.status, await answer.read(), answer.content_type)
+        return answer
+
+    async def _forward_stream(self, answer: aiohttp.ClientResponse, cached_tokens: CachedTokens) -> None:
+        held = b""
+        async for events in replies.whole_events(answer.content):
+            if self.response is None:
+                if not replies.starts_the_answer(events):
+                    held += events
+                    continue
+                self.response = web.StreamResponse(status=answer.status, headers=_forwarded(answer.headers))
+                self.answered_at = time.monotonic()
+                events = held + events
+            if replies.needs_editing(events):
+                events = await self._edited(self.response, events, cached_tokens)
+            await self._write(self.response, events)
+        if self.response is None:
+            raise ErrorReply.saying(502, "The engine ended its stream without an answer.")
+
+    async def _edited(self, response: web.StreamResponse, events: bytes, cached_tokens: CachedTokens) -> bytes:
+        """Sends the tokens ahead of a usage report at once, since the report may have to wait for P."""
+        tokens, report = replies.split_before_cached_tokens(events)
+        if not report:
+            return replies.edit_events(tokens, None)
+        await self._write(response, replies.edit_events(tokens, None))
+        return replies.edit_events(report, await cached_tokens())
+
+    async def _write(self, response: web.StreamResponse, data: bytes) -> None:
+        try:
+            if not response.prepared:
+                await response.prepare(self._request)
+            await response.write(data)
+        except ConnectionError as error:
+            raise ClientLeft from error  # aiohttp raises the same types for the engine's connection.

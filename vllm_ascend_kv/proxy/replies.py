@@ -1,0 +1,122 @@
+"""Reads and edits what engines answer. Everything that needs no edit passes as the bytes it came in."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from vllm_ascend_kv.proxy.errors import ErrorReply
+from vllm_ascend_kv.proxy.requests import PARAMS, RESPONSES, decode_fields
+
+EVENT_END = b"\n\n"
+
+# Quotes inside a JSON string are escaped, so generated text cannot look like these.
+_CACHED_TOKENS = b'"cached_tokens":'
+_PARAMS = f'"{PARAMS}":'.encode()
+_USAGE_DETAILS = ("prompt_tokens_details", "input_tokens_details")
+_OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
+
+
+async def whole_events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """Yields all the server-sent events that have fully arrived, however the network cut them."""
+    partial = b""
+    async for chunk in stream.iter_any():
+        events, end, partial = (partial + chunk).rpartition(EVENT_END)
+        if end:
+            yield events + end
+    if partial:
+        yield partial
+
+
+def starts_the_answer(events: bytes) -> bool:
+    """False for what an engine sends ahead of any token. Raises the error that it sends in the place of one."""
+    for line in events.split(b"\n"):
+        if not line.startswith(b"data:"):
+            continue
+        data = line.removeprefix(b"data:").strip()
+        match _parsed(data):
+            case {"error": {"code": int(status)}} if 400 <= status < 600:
+                raise ErrorReply(status, data)
+            case {"type": kind} if kind in _OPENING_EVENTS:
+                continue
+            case {"choices": [{"delta": {"role": _, "content": "", **more}} as choice]}:
+                if more or choice.get("finish_reason"):
+                    return True
+            case _:
+                return True
+    return False
+
+
+def error_event(route: str, error: ErrorReply) -> bytes:
+    """How a stream that has begun reports an error."""
+    match _parsed(error.body):
+        case {"error": dict()} as document:
+            pass
+        case _:
+            document = {"error": {"message": str(error), "code": error.status}}
+    if route == RESPONSES:
+        event = {"type": "error", "message": document["error"].get("message"), **document}
+        return b"event: error\ndata: " + msgspec.json.encode(event) + EVENT_END
+    return b"data: " + msgspec.json.encode(document) + EVENT_END + b"data: [DONE]" + EVENT_END
+
+
+def reports_cached_tokens(data: bytes) -> bool:
+    return _CACHED_TOKENS in data
+
+
+def split_before_cached_tokens(events: bytes) -> tuple[bytes, bytes]:
+    """Cuts ahead of the first event that reports cached tokens."""
+    if not reports_cached_tokens(events):
+        return events, b""
+    earlier, end, _ = events[: events.index(_CACHED_TOKENS)].rpartition(EVENT_END)
+    return earlier + end, events[len(earlier + end) :]
+
+
+def needs_editing(data: bytes) -> bool:
+    return _CACHED_TOKENS in data or _PARAMS in data
+
+
+def cached_tokens_of(reply: bytes) -> int:
+    match _parsed(reply):
+        case {"usage": dict(usage)}:
+            for name in _USAGE_DETAILS:
+                match usage.get(name):
+                    case {"cached_tokens": int(count)}:
+                        return count
+    return 0
+
+
+def edit_document(document: bytes, cached_tokens: int | None) -> bytes:
+    """Removes the transfer parameters and, unless it is None, puts `cached_tokens` in the usage."""
+    try:
+        fields: dict[str, Any] = decode_fields(document)
+    except ValueError:
+        return document
+    fields.pop(PARAMS, None)
+    if "response" in fields:
+        fields["response"] = msgspec.Raw(edit_document(bytes(fields["response"]), cached_tokens))
+    if cached_tokens is not None and isinstance(usage := _parsed(fields.get("usage", b"")), dict):
+        for details in map(usage.get, _USAGE_DETAILS):
+            if isinstance(details, dict) and "cached_tokens" in details:
+                details["cached_tokens"] = cached_tokens
+                if details.get("cached_tokens_per_turn"):
+                    details["cached_tokens_per_turn"][0] = cached_tokens
+        fields["usage"] = usage
+    return msgspec.json.encode(fields)
+
+
+def edit_events(events: bytes, cached_tokens: int | None) -> bytes:
+    return b"\n".join(
+        b"data: " + edit_document(line.removeprefix(b"data:"), cached_tokens)
+        if line.startswith(b"data:") and needs_editing(line)
+        else line
+        for line in events.split(b"\n")
+    )
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except ValueError:
+        return None
