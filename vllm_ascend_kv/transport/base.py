@@ -1,0 +1,148 @@
+"""What a transport must offer: a link to each peer, over which it reads the peer's memory."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_ascend_kv.config import HandoffOptions
+from vllm_ascend_kv.memory.device import Buffer, Device
+from vllm_ascend_kv.memory.layout import Layout
+from vllm_ascend_kv.memory.plan import Plan, Region
+from vllm_ascend_kv.transport.cutting import Batch
+from vllm_ascend_kv.transport.messages import Endpoint
+from vllm_ascend_kv.trust import Trust
+
+T = TypeVar("T")
+
+# Says whether a transfer has ended, or raises if it failed. Neither happens while a byte can still land.
+Poll = Callable[[], bool]
+
+
+class ReadError(Exception):
+    """`cause` is one of transport, peer_silent, expired, checksum, incompatible, bad_plan, device and cancelled."""
+
+    def __init__(self, cause: str, detail: str = "") -> None:
+        super().__init__(detail or cause)
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Site:
+    """The worker that a transport serves."""
+
+    options: HandoffOptions
+    host: str
+    trust: Trust
+    device: Device
+    regions: list[Region]  # The KV cache.
+    staging: Buffer
+    layout: Layout | None
+
+
+class Link(ABC):
+    """One thread uses a link, and drops it after the first failure."""
+
+    window = 4  # Transfers that may be under way at once.
+    wakes = True  # Whether the link calls `wake` when a transfer ends. If not, it is polled.
+
+    def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
+        """Which entries of a plan without repeats are better read from cache to cache than through staging."""
+        return np.zeros(len(plan), np.bool_)
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        """Cut entries that are read directly into transfers."""
+        return iter(())
+
+    @abstractmethod
+    def start(self, batch: Batch) -> Poll:
+        """Begin to read one of `batches`, or one staging slot into another. Does not block."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called when every transfer has ended."""
+
+
+class Transport(ABC):
+    address: str
+    details = b""  # Whatever else the same transport on a peer needs to know.
+    idle_seconds = 600.0  # An unused link is closed after this long.
+
+    @abstractmethod
+    def connect(self, peer: Endpoint, wake: Callable[[], None]) -> Link:
+        """The peer has just answered. May block, but must not write to the cache or to staging."""
+
+    def expect_reader(self) -> None:  # noqa: B027
+        """A peer is about to connect."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Worker:
+    """Runs blocking calls in order. Unlike an executor's, its thread does not hold up the process's exit."""
+
+    def __init__(self, name: str, device: Device) -> None:
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+        self.submit(device.enter_thread)
+
+    def submit(self, call: Callable[[], T]) -> "Future[T]":
+        future: Future[T] = Future()
+        self._calls.put((future, call))
+        return future
+
+    def close(self, wait_seconds: float = 0.0) -> None:
+        """The thread ends after the calls that were submitted."""
+        last = self.submit(lambda: None)
+        self._calls.put(None)
+        wait([last], wait_seconds)
+
+    def _run(self) -> None:
+        while item := self._calls.get():
+            future, call = item
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+            del item, future, call
+
+
+class BlockingLink(Link):
+    """For libraries whose reads block. They run on a thread of the link's own, so that unpacking overlaps them."""
+
+    def __init__(self, device: Device, wake: Callable[[], None]) -> None:
+        self._worker = Worker("kv-link", device)
+        self._wake = wake
+        self._failure: Exception | None = None
+
+    @abstractmethod
+    def read(self, batch: Batch) -> None:
+        """Return or raise only when no byte can still land."""
+
+    def disconnect(self) -> None:
+        """Runs on the link's thread, last."""
+
+    def start(self, batch: Batch) -> Poll:
+        future = self._worker.submit(lambda: self._read_unless_failed(batch))
+        future.add_done_callback(lambda _: self._wake())
+        return lambda: future.done() and future.result()
+
+    def _read_unless_failed(self, batch: Batch) -> bool:
+        if self._failure is not None:  # Or the timeouts of the queued transfers would add up.
+            raise self._failure
+        try:
+            self.read(batch)
+        except Exception as error:
+            self._failure = error
+            raise
+        return True
+
+    def close(self) -> None:
+        self._worker.submit(self.disconnect)
+        self._worker.close(wait_seconds=5)

@@ -1,0 +1,228 @@
+"""Mooncake's transfer engine: TCP on a CPU, its `ascend` protocol on an NPU. The hand-off and the store share it."""
+
+import os
+import secrets
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_ascend_kv.memory.device import ALIGNMENT, Device
+from vllm_ascend_kv.memory.plan import Plan, Region
+from vllm_ascend_kv.transport.base import BlockingLink, Link, Poll, ReadError, Site, Transport
+from vllm_ascend_kv.transport.channel import join_address
+from vllm_ascend_kv.transport.cutting import Batch, cut, split_entries
+from vllm_ascend_kv.transport.messages import Endpoint
+
+MAX_ASCEND_REGIONS = 256
+MAX_REMEMBERED_PEERS = 4096
+
+_DEFAULTS = {
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # An overflow can wedge a peer for good.
+    "MC_TCP_STATUS_TIMEOUT_SEC": "5",  # Only these two end a stalled read; MC_TRANSFER_TIMEOUT cancels nothing.
+    "MC_TCP_PROGRESS_TIMEOUT_SEC": "5",
+    "MC_LOG_LEVEL": "WARNING",
+    "ASCEND_TRANSFER_TIMEOUT": "5000",
+}
+
+
+def prepare_environment() -> None:
+    """Set Mooncake's variables, except those that the user has set. Must come before Mooncake starts."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+
+def _setting(name: str, default: int) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() and int(value) else default
+
+
+class Engine:
+    """Use `shared_engine`."""
+
+    def __init__(self, host: str, device: Device) -> None:
+        self.protocol = "ascend" if device.kind == "npu" else "tcp"
+        prepare_environment()
+        if self.protocol == "tcp":  # Or any RDMA card would be used, whose failed reads have no known end.
+            os.environ.setdefault("MC_FORCE_TCP", "1")
+        if ":" in host:
+            os.environ.setdefault("MC_USE_IPV6", "1")
+        try:
+            from mooncake.engine import TransferEngine
+        except ImportError as error:
+            package = "mooncake-transfer-engine-" + ("npu" if device.kind == "npu" else "non-cuda")
+            raise RuntimeError(f"cannot load Mooncake: {error}. It needs {package} and libibverbs1") from error
+        device.enter_thread()
+        self.raw: Any = TransferEngine()
+        if status := self.raw.initialize(host, "P2PHANDSHAKE", self.protocol, ""):
+            raise RuntimeError(f"Mooncake's {self.protocol} engine did not start on {host} (status {status})")
+        self.name = join_address(host, self.raw.get_rpc_port())
+        self.boot = secrets.token_bytes(8)
+        self.connected = False
+        self._device = device
+        self._users: Counter[Region] = Counter()
+        self._peers: OrderedDict[str, tuple[bytes, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def register(self, regions: Iterable[Region]) -> None:
+        """Make memory reachable. Memory that already is stays so until each caller has unregistered it."""
+        with self._lock:
+            wanted = self._normalised(regions)
+            new = [region for region in wanted if self._holder(region) is None]
+            if new and self.protocol == "ascend":
+                if self.connected:
+                    raise RuntimeError("Mooncake on Ascend cannot reach memory registered after its first connection")
+                if (count := len(self._users) + len(new)) > MAX_ASCEND_REGIONS:
+                    raise RuntimeError(f"Mooncake on Ascend takes {MAX_ASCEND_REGIONS} memory regions, not {count}")
+            self._device.enter_thread()
+            for done, region in enumerate(new):
+                if status := self.raw.register_memory(region.start, region.size):
+                    for earlier in new[:done]:
+                        self.raw.unregister_memory(earlier.start)
+                    where = f"{region.size} bytes at {region.start:#x}"
+                    raise RuntimeError(f"Mooncake could not register {where} (status {status})")
+            self._users.update([self._holder(region) or region for region in wanted])
+
+    def unregister(self, regions: Iterable[Region]) -> None:
+        """Undo one `register` of the same regions, before their memory is freed."""
+        with self._lock:
+            self._device.enter_thread()
+            for holder in filter(None, map(self._holder, self._normalised(regions))):
+                self._users[holder] -= 1
+                if not self._users[holder]:
+                    del self._users[holder]
+                    self.raw.unregister_memory(holder.start)
+
+    def name_of(self, address: str, boot: bytes) -> str:
+        """Mooncake caches a peer's data port by name for good, so each restart puts another zero before the port."""
+        with self._lock:
+            known_boot, restarts = self._peers.pop(address, (boot, 0))
+            restarts += known_boot != boot
+            self._peers[address] = boot, restarts
+            if len(self._peers) > MAX_REMEMBERED_PEERS:
+                self._peers.popitem(last=False)
+        host, _, port = address.rpartition(":")
+        return f"{host}:{'0' * restarts}{port}"
+
+    def _normalised(self, regions: Iterable[Region]) -> list[Region]:
+        merged: list[Region] = []
+        for region in sorted(region for region in regions if region.size):
+            start, end = region.start, region.end
+            if self.protocol == "ascend" and region.on_device:
+                start -= start % ALIGNMENT
+            if merged and start < merged[-1].end:
+                start, end = merged[-1].start, max(end, merged.pop().end)
+            merged.append(Region(start, end - start, region.on_device))
+        return merged
+
+    def _holder(self, region: Region) -> Region | None:
+        return next((held for held in self._users if held.start <= region.start and region.end <= held.end), None)
+
+
+_engines: dict[int, Engine] = {}
+_engines_lock = threading.Lock()
+
+
+def shared_engine(host: str, device: Device) -> Engine:
+    """This process's engine. The first caller's host and device hold."""
+    with _engines_lock:
+        if os.getpid() not in _engines:  # A forked child hangs in its parent's engine.
+            _engines[os.getpid()] = Engine(host, device)
+        return _engines[os.getpid()]
+
+
+class _TcpLink(Link):
+    """One id for each run, because only then does a final status mean that nothing more will land.
+
+    A stalled peer fails one run in each lane at a time, so the window decides how long quiet takes: two timeouts.
+    """
+
+    wakes = False
+    DIRECT_BYTES = 256 << 10
+    RUN_BYTES = 2 << 20
+
+    def __init__(self, raw: Any, name: str) -> None:
+        self._raw, self._name = raw, name
+        self.window = 2 * min(_setting("MC_TCP_LANES_PER_PEER", 4), 16)
+
+    def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
+        return plan.length >= (self.DIRECT_BYTES if len(plan) > self.window else 0)
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        for source, target, length in zip(*Batch.of(split_entries(plan, self.RUN_BYTES)), strict=True):
+            yield Batch([source], [target], [length])
+
+    def start(self, batch: Batch) -> Poll:
+        transfer = self._raw.batch_transfer_async_read(self._name, batch.targets, batch.sources, batch.lengths)
+        if not transfer:
+            raise ConnectionError("Mooncake did not accept the read")
+
+        def poll() -> bool:
+            if (status := self._raw.transfer_check_status(transfer)) < 0:
+                raise ConnectionError("Mooncake's connection broke or timed out, or the peer refused the address")
+            return bool(status)
+
+        return poll
+
+
+class _AscendLink(BlockingLink):
+    DIRECT_BYTES = 128 << 10
+    BATCH_BYTES = 32 << 20
+    BATCH_RUNS = 1024
+    ATTEMPTS = 2  # Mooncake's own, each of which may connect and then transfer.
+
+    def __init__(self, raw: Any, name: str, device: Device, wake: Callable[[], None]) -> None:
+        super().__init__(device, wake)
+        self._raw, self._name = raw, name
+
+    def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
+        return plan.length >= (self.DIRECT_BYTES if len(plan) > 64 else 0)
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        return map(Batch.of, cut(plan, self.BATCH_BYTES, self.BATCH_RUNS))
+
+    def read(self, batch: Batch) -> None:
+        started = time.monotonic()
+        if status := self._raw.batch_transfer_sync_read(self._name, batch.targets, batch.sources, batch.lengths):
+            time.sleep(self._seconds_until_quiet(time.monotonic() - started))
+            raise ConnectionError(f"Mooncake's status was {status}")
+
+    def _seconds_until_quiet(self, elapsed: float) -> float:
+        """Nothing tells when the device has stopped, so its timeout is waited out after the last attempt."""
+        transfer = _setting("ASCEND_TRANSFER_TIMEOUT", 10_000) / 1000
+        if elapsed < max(5, _setting("MC_TRANSFER_TIMEOUT", 30)):
+            return transfer
+        connect = _setting("ASCEND_CONNECT_TIMEOUT", 10_000) / 1000
+        return transfer + max(0.0, self.ATTEMPTS * (connect + transfer) - elapsed)  # Only the wait has ended.
+
+
+class _Mooncake(Transport):
+    def __init__(self, site: Site) -> None:
+        self._device, self._regions = site.device, [*site.regions, site.staging.region]
+        self._engine = shared_engine(site.host, site.device)
+        self._engine.register(self._regions)
+        self.address, self.details = self._engine.name, self._engine.boot
+        self.idle_seconds = 30.0  # The connections are Mooncake's, and stay.
+
+    def expect_reader(self) -> None:
+        self._engine.connected = True
+
+    def connect(self, peer: Endpoint, wake: Callable[[], None]) -> Link:
+        engine, name = self._engine, self._engine.name_of(peer.address, peer.details)
+        engine.connected = True
+        # The first transfer's handshake holds a lock that all peers need. A probe does not.
+        if engine.raw.send_probe(name):
+            raise ReadError("transport", f"Mooncake cannot reach {peer.address}")
+        if engine.protocol == "ascend":
+            return _AscendLink(engine.raw, name, self._device, wake)
+        return _TcpLink(engine.raw, name)
+
+    def close(self) -> None:
+        self._engine.unregister(self._regions)
+
+
+open_transport = _Mooncake

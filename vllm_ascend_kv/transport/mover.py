@@ -1,0 +1,165 @@
+"""Reads plans from other workers' KV caches, and lets other workers read this one's."""
+
+import importlib
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from vllm_ascend_kv.config import HandoffOptions
+from vllm_ascend_kv.memory.device import Device, Event
+from vllm_ascend_kv.memory.layout import Layout
+from vllm_ascend_kv.memory.plan import Plan, Region
+from vllm_ascend_kv.transport.base import ReadError, Site, Transport, Worker
+from vllm_ascend_kv.transport.channel import Channel, OtherVersion, Peer
+from vllm_ascend_kv.transport.messages import Answer, Endpoint, Fetch, Free, Hello, Request, Welcome
+from vllm_ascend_kv.transport.reader import Read, Reader
+from vllm_ascend_kv.transport.server import Server
+from vllm_ascend_kv.transport.staging import Staging
+from vllm_ascend_kv.trust import Trust
+
+__all__ = ["Endpoint", "Mover", "Read", "ReadError"]
+
+MAX_LINKS = 256
+CLOSE_SECONDS = 30.0
+
+
+class Mover:
+    """One for each worker. Any thread may call it."""
+
+    def __init__(
+        self,
+        options: HandoffOptions,
+        host: str,
+        trust: Trust,
+        device: Device,
+        regions: Sequence[Region],
+        tensors: Sequence[Tensor],
+        layout: Layout | None,
+        *,
+        serves: bool,
+        reads: bool,
+    ) -> None:
+        self._serves, self._reads = serves, reads
+        self._tensors = list(tensors)  # Registered memory must outlive its registration.
+        self._staging = Staging(options.staging_size, device, regions, tensors, both=serves and reads)
+        self._site = Site(options, host, trust, device, list(regions), self._staging.buffer, layout)
+        self._channel = Channel(Request | Answer, host, options.port_range(), trust)
+        try:
+            module = importlib.import_module(f"vllm_ascend_kv.transport.{options.transport}")
+            self._transport: Transport = module.open_transport(self._site)
+        except BaseException:
+            self._channel.close()
+            raise
+        self.endpoint = Endpoint(
+            options.transport,
+            self._channel.me,
+            self._transport.address,
+            self._staging.slot_bytes,
+            self._transport.details,
+        )
+        self._server = Server(self._staging, options.lease_seconds, self._channel.send)
+        self._events = Worker("kv-events", device)
+        self._readers: dict[Peer, Reader] = {}
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._closed = self._device_entered = False
+        self._channel.start(self._on_message, self._on_tick)
+
+    def read(
+        self,
+        peer: Endpoint,
+        plans: Sequence[Plan],
+        done: Callable[[ReadError | None], None],
+        after: Event | None = None,
+    ) -> Read:
+        """Copy from the peer's addresses to ours, once `after` has completed. Never blocks or raises.
+
+        `done` is called once, on one of the mover's threads, and only when no byte can still land in the targets.
+        """
+        read = Read(plans, done)
+        with self._lock:
+            read.error = self._objection(peer)
+            if read.error is not None:
+                threading.Thread(target=read.report, name="kv-refusal", daemon=True).start()
+                return read
+            reader = read.reader = self._readers.get(peer.control) or self._start_reader(peer)
+            reader.post(partial(reader.add, read, after is None))
+            if after is not None:
+                self._events.submit(partial(_allow_after, after, reader, read))
+        return read
+
+    def close(self) -> None:
+        """Cancel every read, and wait until they have ended."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            for reader in self._readers.values():
+                reader.post(partial(reader.stop, ReadError("cancelled", "the worker is shutting down")))
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(CLOSE_SECONDS)
+        self._events.close()
+        self._channel.close()
+        self._transport.close()
+
+    def _objection(self, peer: Endpoint) -> ReadError | None:
+        if self._closed:
+            return ReadError("cancelled", "the worker is shutting down")
+        if not self._reads:
+            return ReadError("incompatible", "this worker only serves KV")
+        if peer.transport != (ours := self.endpoint.transport):
+            return ReadError("incompatible", f"option 'transport' is {peer.transport!r} on the peer and {ours!r} here")
+        if peer.control not in self._readers and len(self._readers) >= MAX_LINKS:
+            return ReadError("transport", f"this worker already reads from {MAX_LINKS} peers")
+        return None
+
+    def _start_reader(self, peer: Endpoint) -> Reader:
+        send = partial(self._channel.send, peer.control)
+        reader = Reader(peer, self._site, self._transport, self._staging, send, self._retire)
+        thread = threading.Thread(target=reader.run, name="kv-reader", daemon=True)
+        thread.start()
+        self._readers[peer.control] = reader
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        return reader
+
+    def _retire(self, reader: Reader, only_if_idle: bool) -> bool:
+        with self._lock:
+            if only_if_idle and reader.has_mail:
+                return False
+            if self._readers.get(reader.peer.control) is reader:
+                del self._readers[reader.peer.control]
+            return True
+
+    def _on_message(self, sender: Peer, message: Request | Answer | OtherVersion) -> None:
+        if isinstance(message, Hello):
+            self._transport.expect_reader()
+            self._channel.send(sender, Welcome(self._serves))
+        elif isinstance(message, Fetch):
+            if self._serves:
+                self._server.fetch(sender, message)
+        elif isinstance(message, Free):
+            self._server.free(sender, message)
+        elif reader := self._readers.get(sender):
+            if isinstance(message, OtherVersion):
+                problem = f"the protocol version is {message.theirs} on the peer and {message.ours} here"
+                reader.post(partial(reader.stop, ReadError("incompatible", problem)))
+            else:
+                reader.post(partial(reader.receive, message))
+
+    def _on_tick(self) -> None:
+        if not self._device_entered:  # The first tick comes before the first message.
+            self._site.device.enter_thread()
+            self._device_entered = True
+        self._server.expire()
+
+
+def _allow_after(event: Event, reader: Reader, read: Read) -> None:
+    try:
+        event.synchronize()
+    except Exception as error:
+        reader.post(partial(reader.fail, read, ReadError("device", f"waiting for the device failed: {error}")))
+    else:
+        reader.post(partial(reader.allow, read))

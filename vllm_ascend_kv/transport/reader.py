@@ -1,0 +1,332 @@
+"""The reading side: one thread for each peer, so that a stalled peer holds up nobody else."""
+
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from vllm_ascend_kv.memory.plan import Plan
+from vllm_ascend_kv.transport.base import Link, Poll, ReadError, Site, Transport, Worker
+from vllm_ascend_kv.transport.cutting import Batch, cut, joined
+from vllm_ascend_kv.transport.messages import (
+    MAX_CHUNK_ENTRIES,
+    Answer,
+    Endpoint,
+    Fetch,
+    Free,
+    Freed,
+    Hello,
+    Packed,
+    Refused,
+    Request,
+    Welcome,
+)
+from vllm_ascend_kv.transport.staging import SLOTS_PER_PEER, Staging
+
+logger = logging.getLogger("vllm.ascend_kv")
+
+REPEAT_SECONDS = 0.25
+CONNECT_SECONDS = 20.0
+MIN_POLL_SECONDS, MAX_POLL_SECONDS = 100e-6, 5e-3
+
+_chunk_numbers = itertools.count()
+
+
+class Read:
+    """One call of `Mover.read`. Only `cancel` is for the caller."""
+
+    def __init__(self, plans: Sequence[Plan], done: Callable[[ReadError | None], None]) -> None:
+        self.plans, self.done = list(plans), done
+        self.reader: Reader | None = None
+        self.pieces: Iterator[Batch | Plan] = iter(())  # A batch is read directly, a plan through staging.
+        self.next_piece: Batch | Plan | None = None
+        self.chunks = 0  # Asked for, and not yet confirmed.
+        self.landing = 0  # Transfers that write straight into the targets.
+        self.error: ReadError | None = None
+
+    def cancel(self) -> None:
+        """`done` follows as ever: with the cause "cancelled", unless the read has ended already."""
+        if reader := self.reader:
+            reader.post(partial(reader.fail, self, ReadError("cancelled")))
+
+    def report(self) -> None:
+        done, self.done, self.reader = self.done, lambda _: None, None
+        try:
+            done(self.error)
+        except Exception:
+            logger.exception("The end of a KV read could not be handled")
+
+
+@dataclass(slots=True, eq=False)
+class _Chunk:
+    """Fetched, then packed by the peer, read into a slot of ours, unpacked, freed, and confirmed by the peer."""
+
+    read: Read
+    plan: Plan
+    request: Fetch | Free  # The latest, to be repeated.
+    sent: float
+    packed: Packed | None = None
+    slot: int = 0
+
+
+class Reader:
+    """Serves its reads in turn, a piece at a time. Other threads may only `post`."""
+
+    def __init__(
+        self,
+        peer: Endpoint,
+        site: Site,
+        transport: Transport,
+        staging: Staging,
+        send: Callable[[Request], None],
+        retire: Callable[["Reader", bool], bool],
+    ) -> None:
+        self.peer, self._site, self._transport, self._staging = peer, site, transport, staging
+        self._send, self._retire = send, retire
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.post = self._inbox.put
+        self._connecting: Future[Link] | None = None
+        self._link: Link | None = None
+        self._failure: ReadError | None = None
+        self._reads: set[Read] = set()
+        self._turns: deque[Read] = deque()
+        self._chunks: dict[int, _Chunk] = {}
+        self._fetching = 0
+        self._packed: deque[_Chunk] = deque()
+        self._transfers: deque[tuple[Poll, Read | _Chunk]] = deque()
+        self._unanswered_rounds = 0
+        self._repeat_seconds = min(REPEAT_SECONDS, site.options.lease_seconds / 4)
+        self._next_round = self._progressed = time.monotonic()
+
+    def run(self) -> None:
+        self.post(self._site.device.enter_thread)
+        while self._failure is None or self._transfers or self.has_mail:
+            try:
+                self._step()
+            except Exception as error:
+                self.stop(error if isinstance(error, ReadError) else ReadError("transport", repr(error)))
+        if self._connecting is not None:
+            self._connecting.add_done_callback(lambda link: link.exception() or link.result().close())
+
+    @property
+    def has_mail(self) -> bool:
+        return not self._inbox.empty()
+
+    def add(self, read: Read, allowed: bool) -> None:
+        self._reads.add(read)
+        if self._failure is not None:
+            self.fail(read, self._failure)
+        elif allowed:
+            self.allow(read)
+
+    def allow(self, read: Read) -> None:
+        """The targets may be written from now on."""
+        if read in self._reads and read.error is None:
+            read.pieces = self._pieces(read.plans)
+            self._turns.append(read)
+
+    def fail(self, read: Read, error: ReadError) -> None:
+        if read not in self._reads or read.error is not None:
+            return
+        read.error = error
+        if read in self._turns:
+            self._turns.remove(read)
+        for number, chunk in list(self._chunks.items()):
+            if chunk.read is read:
+                del self._chunks[number]
+                self._fetching -= isinstance(chunk.request, Fetch)
+                self._send(Free(number, 0))
+        self._packed = deque(chunk for chunk in self._packed if chunk.read is not read)
+        self._settle(read)
+
+    def stop(self, error: ReadError) -> None:
+        """Fail every read. Later ones get a new reader and a new link, while this one waits for its transfers."""
+        self._retire(self, False)
+        self._failure = self._failure or error
+        for read in list(self._reads):
+            self.fail(read, error)
+
+    def receive(self, answer: Answer) -> None:
+        if isinstance(answer, Welcome):
+            return self._connect(answer)
+        self._unanswered_rounds = 0
+        chunk = self._chunks.get(answer.chunk)
+        if chunk is None:
+            return
+        if isinstance(answer, Packed) and chunk.packed is None:
+            chunk.packed = answer
+            self._packed.append(chunk)
+        elif isinstance(answer, Refused):
+            self.fail(chunk.read, ReadError("bad_plan", f"the peer refused to pack: {answer.reason}"))
+        elif isinstance(answer, Freed):
+            if not isinstance(chunk.request, Free) or answer.lease != chunk.request.lease:
+                return self.fail(chunk.read, ReadError("expired", "the peer reclaimed its staging slot"))
+            del self._chunks[answer.chunk]
+            chunk.read.chunks -= 1
+            self._settle(chunk.read)
+
+    def _step(self) -> None:
+        try:
+            self._inbox.get(timeout=self._patience())()
+            for _ in range(self._inbox.qsize()):
+                self._inbox.get()()
+        except Empty:
+            if not self._reads and not self._transfers and self._retire(self, True):
+                self.stop(ReadError("cancelled", "the link was idle"))
+        self._start_pieces()
+        while self._transfers and self._finish_transfer():
+            self._start_pieces()
+        if self._reads and (now := time.monotonic()) >= self._next_round:
+            self._next_round = now + self._repeat_seconds
+            self._repeat(now)
+
+    def _patience(self) -> float:
+        if self._packed or (self._transfers and self._link is not None and not self._link.wakes):
+            return min(max((time.monotonic() - self._progressed) / 4, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
+        return self._repeat_seconds if self._reads or self._transfers else self._transport.idle_seconds
+
+    def _repeat(self, now: float) -> None:
+        """Silence is counted in rounds, so that a pause of this process is not held against the peer."""
+        overdue: list[Request] = [c.request for c in self._chunks.values() if c.sent <= now - self._repeat_seconds]
+        limit = self._site.options.lease_seconds
+        if self._connecting is None:
+            overdue.append(Hello())
+        elif self._link is None:
+            limit = CONNECT_SECONDS
+        elif not overdue:
+            return
+        if self._unanswered_rounds * self._repeat_seconds >= limit:
+            raise ReadError("peer_silent", f"{self.peer.control.address} has not answered for {limit:g} s")
+        self._unanswered_rounds += 1
+        for request in overdue:
+            self._send(request)
+
+    def _connect(self, welcome: Welcome) -> None:
+        if not welcome.serves:
+            raise ReadError("incompatible", f"{self.peer.control.address} does not serve KV")
+        if self._connecting is None and self._failure is None:
+            self._unanswered_rounds = 0
+            worker = Worker("kv-connect", self._site.device)
+            self._connecting = worker.submit(lambda: self._transport.connect(self.peer, lambda: self.post(_nothing)))
+            self._connecting.add_done_callback(lambda link: self.post(partial(self._connected, link)))
+            worker.close()
+
+    def _connected(self, link: "Future[Link]") -> None:
+        self._link, self._unanswered_rounds = link.result(), 0
+
+    def _pieces(self, plans: list[Plan]) -> Iterator[Batch | Plan]:
+        assert self._link is not None
+        plans = joined(plans)
+        for plan in plans:
+            self._staging.check_sources(plan.reversed())
+        for plan in plans:
+            if not plan.repeats and not self._site.options.verify:  # Checksums are taken chunk by chunk.
+                direct = self._link.reads_directly(plan)
+                if direct.any():
+                    yield from self._link.batches(plan[direct])
+                    plan = plan[~direct]
+            if len(plan):
+                yield from cut(plan, min(self._staging.slot_bytes, self.peer.slot_bytes), MAX_CHUNK_ENTRIES)
+
+    def _start_pieces(self) -> None:
+        if (link := self._link) is None:
+            return
+        while self._packed and len(self._transfers) < link.window and (slot := self._take_slot()):
+            chunk = self._packed.popleft()
+            assert chunk.packed is not None
+            chunk.slot = slot
+            self._start(link, Batch([chunk.packed.address], [slot], [chunk.plan.nbytes]), chunk)
+        blocked: list[Read] = []
+        while self._turns and len(self._transfers) < link.window:
+            read = self._turns.popleft()
+            if read.next_piece is None and not self._advance(read):
+                continue
+            if isinstance(piece := read.next_piece, Batch):
+                read.landing += 1
+                self._start(link, piece, read)
+            elif piece is not None and self._fetching < SLOTS_PER_PEER:
+                self._fetch(read, piece)
+            else:
+                blocked.append(read)
+                continue
+            if self._advance(read):
+                self._turns.append(read)
+        self._turns.extendleft(reversed(blocked))
+
+    def _take_slot(self) -> int | None:
+        return self._staging.incoming.take(self.peer.control)
+
+    def _advance(self, read: Read) -> bool:
+        try:
+            read.next_piece = next(read.pieces, None)
+        except (ValueError, TypeError) as error:
+            self.fail(read, ReadError("bad_plan", str(error)))
+            return False
+        self._settle(read)
+        return read.next_piece is not None
+
+    def _start(self, link: Link, batch: Batch, owner: Read | _Chunk) -> None:
+        self._progressed = time.monotonic()
+        try:
+            poll = link.start(batch)
+        except Exception as error:
+            poll = partial(_raise, error)
+        self._transfers.append((poll, owner))
+
+    def _fetch(self, read: Read, plan: Plan) -> None:
+        fetch = Fetch.of(next(_chunk_numbers), plan, self._site.options.verify)
+        self._chunks[fetch.chunk] = _Chunk(read, plan, fetch, time.monotonic())
+        self._fetching += 1
+        read.chunks += 1
+        self._send(fetch)
+
+    def _finish_transfer(self) -> bool:
+        poll, owner = self._transfers[0]
+        try:
+            if not poll():
+                return False
+        except Exception as error:
+            self.stop(ReadError("transport", f"reading from {self.peer.address} failed: {error}"))
+        self._transfers.popleft()
+        self._progressed = time.monotonic()
+        if isinstance(owner, Read):
+            owner.landing -= 1
+            self._settle(owner)
+        else:
+            if owner.read.error is None:
+                self._unpack(owner)
+            self._staging.incoming.give_back(self.peer.control, owner.slot)
+        return True
+
+    def _unpack(self, chunk: _Chunk) -> None:
+        assert chunk.packed is not None
+        chunk.request, chunk.sent = Free(chunk.packed.chunk, chunk.packed.lease), time.monotonic()
+        self._fetching -= 1
+        self._send(chunk.request)  # The confirmation travels while we unpack.
+        copier = self._staging.copier
+        try:
+            copier.copy([chunk.plan.unpacking(chunk.slot)])
+            if self._site.options.verify and copier.checksum([chunk.plan.reversed()]) != chunk.packed.checksum:
+                self.fail(chunk.read, ReadError("checksum", f"KV from {self.peer.address} arrived damaged"))
+        except Exception as error:
+            self.fail(chunk.read, ReadError("device", f"unpacking failed: {error}"))
+
+    def _settle(self, read: Read) -> None:
+        """A failed read does not wait for its chunks: they land in slots, and are never unpacked."""
+        ended = read.error is not None or (read.next_piece is None and not read.chunks)
+        if ended and not read.landing and read in self._reads:
+            self._reads.remove(read)
+            read.report()
+
+
+def _nothing() -> None:
+    pass
+
+
+def _raise(error: Exception) -> bool:
+    raise error

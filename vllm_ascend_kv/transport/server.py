@@ -1,0 +1,121 @@
+"""The serving side: packs the chunks that readers ask for into leased staging slots."""
+
+import itertools
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from vllm_ascend_kv.memory.plan import Plan
+from vllm_ascend_kv.transport.channel import Peer
+from vllm_ascend_kv.transport.messages import Answer, Fetch, Free, Freed, Packed, Queued, Refused
+from vllm_ascend_kv.transport.staging import Staging
+
+logger = logging.getLogger("vllm.ascend_kv")
+
+MAX_WAITING_CHUNKS = 1024
+MAX_WAITING_CHUNKS_PER_PEER = 16
+MAX_REMEMBERED_CHUNKS = 8192
+
+_Key = tuple[Peer, int]
+
+
+@dataclass(slots=True)
+class _Waiting:
+    plan: Plan
+    verify: bool
+    expiry: float
+
+
+@dataclass(slots=True)
+class _Held:
+    packed: Packed
+    expiry: float
+
+
+class Server:
+    """Runs on the channel's thread alone. One message costs at most one slot's worth of copying for each free slot."""
+
+    def __init__(
+        self,
+        staging: Staging,
+        lease_seconds: float,
+        send: Callable[[Peer, Answer], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._staging, self._lease_seconds, self._send, self._clock = staging, lease_seconds, send, clock
+        self._waiting: dict[_Key, _Waiting] = {}
+        self._held: dict[_Key, _Held] = {}
+        self._ended: OrderedDict[_Key, int] = OrderedDict()  # To answer repeated and late messages alike.
+        self._leases = itertools.count(1)
+
+    def fetch(self, peer: Peer, fetch: Fetch) -> None:
+        key, expiry = (peer, fetch.chunk), self._clock() + self._lease_seconds
+        if key in self._ended:
+            self._send(peer, Freed(fetch.chunk, self._ended[key]))
+        elif held := self._held.get(key):
+            held.expiry = expiry
+            self._send(peer, held.packed)
+        elif waiting := self._waiting.get(key):
+            waiting.expiry = expiry
+            self._send(peer, Queued(fetch.chunk))
+        else:
+            try:
+                plan = fetch.plan(self._staging.slot_bytes)
+                self._staging.check_sources(plan)
+            except ValueError as error:
+                return self._send(peer, Refused(fetch.chunk, str(error)[:256]))
+            waiting = _Waiting(plan, fetch.verify, expiry)
+            if not self._pack(key, waiting) and self._has_room(peer):
+                self._waiting[key] = waiting
+
+    def free(self, peer: Peer, free: Free) -> None:
+        key = peer, free.chunk
+        if key not in self._ended:
+            held = self._held.get(key)
+            self._end(key, held.packed.lease if held else 0)
+        self._send(peer, Freed(free.chunk, self._ended[key]))
+        self._pack_waiting()
+
+    def expire(self) -> None:
+        now = self._clock()
+        for chunks in (self._held, self._waiting):
+            for key in [key for key, chunk in chunks.items() if chunk.expiry < now]:
+                self._end(key, 0)
+        self._pack_waiting()
+
+    def _has_room(self, peer: Peer) -> bool:
+        from_peer = sum(key[0] == peer for key in self._waiting)
+        return len(self._waiting) < MAX_WAITING_CHUNKS and from_peer < MAX_WAITING_CHUNKS_PER_PEER
+
+    def _end(self, key: _Key, lease: int) -> None:
+        self._waiting.pop(key, None)
+        if held := self._held.pop(key, None):
+            self._staging.outgoing.give_back(key[0], held.packed.address)
+        self._ended[key] = lease
+        if len(self._ended) > MAX_REMEMBERED_CHUNKS:
+            self._ended.popitem(last=False)
+
+    def _pack_waiting(self) -> None:
+        for key, waiting in list(self._waiting.items()):
+            if self._pack(key, waiting):
+                del self._waiting[key]
+
+    def _pack(self, key: _Key, waiting: _Waiting) -> bool:
+        """Return whether the chunk was answered."""
+        (peer, chunk), slots, copier = key, self._staging.outgoing, self._staging.copier
+        if (address := slots.take(peer)) is None:
+            return False
+        try:
+            copier.copy([waiting.plan.packing(address)])
+            checksum = copier.checksum([waiting.plan]) if waiting.verify else None
+        except Exception as error:
+            logger.warning("Could not pack KV for %s: %s", peer.address, error)
+            slots.give_back(peer, address)
+            self._send(peer, Refused(chunk, str(error)[:256]))
+        else:
+            packed = Packed(chunk, next(self._leases), address, checksum)
+            self._held[key] = _Held(packed, self._clock() + self._lease_seconds)
+            self._send(peer, packed)
+        return True

@@ -1,0 +1,65 @@
+"""Staging memory: a fixed number of equal slots, shared so that no peer can take them all."""
+
+import threading
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from vllm_ascend_kv import _native
+from vllm_ascend_kv.memory.copier import Copier
+from vllm_ascend_kv.memory.device import Device
+from vllm_ascend_kv.memory.plan import Plan, Region
+
+SLOTS = 32
+SLOTS_PER_PEER = 4
+SLOT_UNIT = 16 << 10  # Every slot is a multiple of this.
+
+
+class Slots:
+    """A peer gets a second slot only while half are free, so stalled peers leave room for many others."""
+
+    def __init__(self, start: int, slot_bytes: int) -> None:
+        self._free = [start + index * slot_bytes for index in reversed(range(SLOTS))]
+        self._held: Counter[Hashable] = Counter()
+        self._lock = threading.Lock()
+
+    def take(self, peer: Hashable) -> int | None:
+        with self._lock:
+            allowed = SLOTS_PER_PEER if len(self._free) > SLOTS // 2 else 1
+            if not self._free or self._held[peer] >= allowed:
+                return None
+            self._held[peer] += 1
+            return self._free.pop()  # The one used last, which is likeliest to be in a CPU's cache.
+
+    def give_back(self, peer: Hashable, address: int) -> None:
+        with self._lock:
+            self._free.append(address)
+            self._held[peer] -= 1
+            if not self._held[peer]:
+                del self._held[peer]
+
+    @property
+    def in_use(self) -> int:
+        return SLOTS - len(self._free)
+
+
+class Staging:
+    """A worker that both serves and reads keeps the two sets of slots apart, or two such workers could deadlock."""
+
+    def __init__(
+        self, size: int, device: Device, regions: Sequence[Region], tensors: Sequence[torch.Tensor], both: bool
+    ) -> None:
+        sets = 2 if both else 1
+        self.slot_bytes = size // (sets * SLOTS * SLOT_UNIT) * SLOT_UNIT
+        self.buffer = device.allocate(sets * SLOTS * self.slot_bytes)
+        region = self.buffer.region
+        self.outgoing = Slots(region.start, self.slot_bytes)
+        self.incoming = Slots(region.end - SLOTS * self.slot_bytes, self.slot_bytes)
+        self.copier = Copier(device, [*regions, region], [*tensors, self.buffer.tensor])
+        self._cache = _native.Copier(regions)
+
+    def check_sources(self, plan: Plan) -> None:
+        """Raise ValueError unless every source run lies in the KV cache."""
+        repeats = tuple(repeat._replace(target_stride=repeat.source_stride) for repeat in plan.repeats)
+        self._cache.check([Plan(plan.source, plan.source, plan.length, repeats)])
