@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.utils.network_utils import get_ip
 
 from vllm_ascend_kv.config import OptionError, Options
@@ -51,7 +50,7 @@ def supported_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
 
 
 def local_cache(vllm_config: Any, kv_cache_config: Any, caches: Mapping[str, Any]) -> LocalCache:
-    tp_rank = get_tensor_model_parallel_rank()
+    tp_rank = vllm_config.parallel_config.rank % vllm_config.parallel_config.tensor_parallel_size
     specs = {
         name: _layer_spec(vllm_config, spec, index, caches.get(name, ()), tp_rank)
         for index, group in enumerate(kv_cache_config.kv_cache_groups)

@@ -1,0 +1,153 @@
+"""D's side of vLLM's scheduler: claims a request's KV, and orders its load once vLLM has given it blocks."""
+
+import secrets
+import time
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors.handoff_step import Step
+from vllm_ascend_kv.connectors.prompts import api_request_id, prompt_digest
+from vllm_ascend_kv.handoff.claims import ClaimBook, OpenClaim, Stage
+from vllm_ascend_kv.handoff.context import Failure
+from vllm_ascend_kv.handoff.doors import Leg
+from vllm_ascend_kv.handoff.load import Order
+from vllm_ascend_kv.handoff.messages import Key
+from vllm_ascend_kv.handoff.tickets import Pairing, Ticket
+from vllm_ascend_kv.memory.layout import NULL_BLOCK
+
+if TYPE_CHECKING:
+    from vllm_ascend_kv.connectors.handoff_scheduler import Station
+
+# Our proxy watches P's health itself, so while it says to wait, P is only slow.
+PROXY_PATIENCE_FACTOR = 10
+
+
+class DecodeSide:
+    """Every method runs under the station's lock."""
+
+    def __init__(self, station: "Station", recompute_failures: bool) -> None:
+        self._station, self._recompute_failures = station, recompute_failures
+        self.book = ClaimBook(station.context, station.fingerprint)
+        self._local_hits: dict[str, int] = {}
+        self._loading: dict[str, Any] = {}  # Requests that hold blocks for a load and have not run since.
+        self._step = Step()
+
+    def add(self, request: Any, leg: Leg) -> None:
+        station, now, digest = self._station, time.monotonic(), prompt_digest(request)
+        wait = station.context.timing.offer
+        # vLLM submits a stand-in, and aborts it at once, for a request that its API layer has rejected.
+        is_stand_in = getattr(request, "abort_immediately", False)
+        if leg.prefill_failed:
+            claim = self.book.add(request.request_id, Key("none", digest), now, wait)
+            self.book.not_found(claim, Failure("no_prefill", leg.prefill_failed))
+        elif leg.tickets:
+            ticket = leg.tickets[0]
+            claim = self.book.add(request.request_id, Key(ticket.transfer, ticket.digest), now, wait)
+            self._take_ticket(claim, ticket if is_stand_in or ticket.digest == digest else None)
+        elif is_stand_in:
+            return
+        elif leg.invitation:
+            key = Key(leg.invitation.transfer, digest)
+            claim = self.book.add(request.request_id, key, now, wait * PROXY_PATIENCE_FACTOR)
+            station.callbacks.visit(
+                leg.invitation.callback, "decode", station.ticket(key), lambda outcome: self._paired(claim, outcome)
+            )
+        elif leg.metaserver:
+            claim = self.book.add(request.request_id, Key(secrets.token_hex(16), digest), now, wait, expects_hello=True)
+            params = {
+                "request_id": api_request_id(request),
+                "do_remote_decode": True,
+                "do_remote_prefill": False,
+                "ticket": msgspec.to_builtins(station.ticket(claim.key)),
+            }
+            station.callbacks.ask_metaserver(leg.metaserver, params, lambda why: self._paired(claim, why or Pairing()))
+
+    def _paired(self, claim: OpenClaim, outcome: Pairing | Failure) -> None:
+        with self._station.lock:
+            if isinstance(outcome, Failure):
+                self.book.not_found(claim, outcome)
+            else:
+                self._take_ticket(claim, outcome.ticket)
+
+    def _take_ticket(self, claim: OpenClaim, ticket: Ticket | None) -> None:
+        if ticket is None:
+            self.book.not_found(claim, None)
+            return
+        try:
+            self.book.found(claim, self._station.doors.peer_of(ticket), time.monotonic())
+        except ValueError as error:
+            self.book.not_found(claim, Failure("bad_message", str(error)))
+
+    def match(self, request: Any, local_hit: int) -> tuple[int | None, bool]:
+        # Never the last token: vLLM would step back one, perhaps into a window block that it never allocated.
+        missing = request.num_prompt_tokens - 1 - local_hit
+        claim = self.book.get(request.request_id)
+        stage = claim.stage if claim and missing > 0 and not compat.skips_external_kv(request) else Stage.MISSED
+        if stage in (Stage.SEEKING, Stage.WAITING):
+            return None, False
+        others = [other for other in self._loading.values() if other is not request]
+        if compat.would_block_loads(request, self._station.block_pool, self._station.groups, others):
+            return None, False
+        if stage is Stage.OFFERED or (stage is Stage.FAILED and not self._recompute_failures):
+            self._local_hits[request.request_id] = local_hit
+            # vLLM can fail a request only through a load, so a failed claim loads one token and reports an error.
+            return (missing if stage is Stage.OFFERED else 1), True
+        return 0, False
+
+    def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
+        request_id = request.request_id
+        start, claim = self._local_hits.pop(request_id, None), self.book.get(request_id)
+        if not external_tokens or start is None or claim is None:
+            self._loading.pop(request_id, None)
+            self.book.release(request_id)
+            return
+        self._loading[request_id] = request
+        tables, stop = blocks.get_block_ids(), start + external_tokens
+        targets = [
+            block
+            for group, table in zip(self._station.groups, tables, strict=True)
+            for block in table[start // group.block_size : -(-stop // group.block_size)]
+            if block != NULL_BLOCK
+        ]
+        # P has recurrent state for one position only. A withdrawn offer is fine: the workers wait for its return.
+        cut = stop < request.num_prompt_tokens - 1 and any(group.recurrent for group in self._station.groups)
+        if cut or claim.producer is None or claim.stage not in (Stage.OFFERED, Stage.WAITING):
+            self._step.failed_requests[request_id] = targets
+            self.book.release(request_id)
+            return
+        claim.stage, claim.blocks = Stage.LOADING, targets
+        self._step.orders.append(
+            Order(
+                request_id,
+                claim.key,
+                claim.id,
+                claim.producer,
+                claim.offer,
+                claim.attempt,
+                start,
+                stop,
+                tables,
+                targets,
+            )
+        )
+
+    def build(self, output: Any) -> Step:
+        if self._loading:
+            for request_id in output.num_scheduled_tokens:
+                self._loading.pop(request_id, None)
+        step, self._step = self._step, Step()
+        return step
+
+    def received(self, request_ids: set[str]) -> None:
+        for request_id in request_ids:
+            if (claim := self.book.get(request_id)) and claim.stage is Stage.LOADING:
+                self.book.release(request_id)
+
+    def finished(self, request: Any) -> None:
+        if (claim := self.book.get(request.request_id)) and claim.stage is Stage.LOADING:
+            self._step.cancelled_claims.append(claim.id)
+        self.book.release(request.request_id)
+        self._local_hits.pop(request.request_id, None)
+        self._loading.pop(request.request_id, None)

@@ -1,0 +1,166 @@
+"""The scheduler half of the hand-off connectors. Its threads answer peers while vLLM's loop is busy or idle."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from vllm_ascend_kv.config import HandoffOptions, log_once
+from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.connectors.handoff_decode import DecodeSide
+from vllm_ascend_kv.connectors.handoff_prefill import PrefillSide
+from vllm_ascend_kv.connectors.handoff_step import Step, WorkerDescription
+from vllm_ascend_kv.handoff import messages
+from vllm_ascend_kv.handoff.callbacks import Callbacks
+from vllm_ascend_kv.handoff.context import Context, Timing, logger
+from vllm_ascend_kv.handoff.doors import Doors
+from vllm_ascend_kv.handoff.status import listed
+from vllm_ascend_kv.handoff.tickets import Ticket
+from vllm_ascend_kv.memory.layout import Group
+from vllm_ascend_kv.metrics import Recorder
+from vllm_ascend_kv.transport.channel import IDLE_PEER_SECONDS, MAX_PEERS, Channel, OtherVersion, Peer
+from vllm_ascend_kv.trust import Trust
+
+MAX_STATUS_TRANSFERS = 1000
+
+
+@dataclass
+class Station:
+    """What the prefill side and the decode side of one scheduler share."""
+
+    me: Peer
+    context: Context
+    trust: Trust
+    doors: Doors
+    callbacks: Callbacks
+    fingerprint: dict[str, str]
+    groups: list[Group]
+    block_pool: Any = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def ticket(self, key: messages.Key) -> Ticket:
+        return Ticket(key.transfer, key.digest, self.me.address, self.me.boot).signed(self.trust)
+
+
+class HandoffScheduler:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, options: HandoffOptions, recorder: Recorder) -> None:
+        config, trust = vllm_config.kv_transfer_config, Trust.from_environment()
+        groups = engine.supported_groups(vllm_config, kv_cache_config)
+        if config.is_kv_consumer:
+            compat.require_load_errors(groups)
+        if not trust.enabled:
+            log_once("ASCEND_KV_SECRET is not set, so KV control messages and tickets are not authenticated.")
+        fingerprint, timing = (
+            engine.fingerprint(vllm_config, options),
+            Timing(options.lease_seconds, options.offer_seconds),
+        )
+        self._role, self._produces, self._consumes = config.kv_role, config.is_kv_producer, config.is_kv_consumer
+        self._name = f"{vllm_config.model_config.served_model_name} ({config.kv_role})"
+        self._channel = Channel(messages.Message, engine.host_address(options), options.port_range(), trust)
+        context, doors = Context(self._channel.send, timing, recorder), Doors(trust, options.metaservers)
+        self._station = Station(self._channel.me, context, trust, doors, Callbacks(timing), fingerprint, groups)
+        self._prefill = PrefillSide(self._station)
+        self._decode = DecodeSide(self._station, config.kv_load_failure_policy == "recompute")
+        self._description: messages.Description | None = None
+        self._heard: dict[tuple[str, str], float] = {}  # By the peer's role and address.
+        self._resources = contextlib.ExitStack()
+        self._resources.callback(self._channel.close)
+        self._resources.callback(self._station.callbacks.close)
+        self._resources.enter_context(listed(self._channel.me.address))
+        self._channel.start(self._receive, self._tick)
+        logger.info("KV hand-off is listening on %s", self._channel.me.address)
+
+    def bind_block_pool(self, block_pool: Any) -> None:
+        self._station.block_pool = block_pool
+
+    def describe_workers(self, workers: Iterable[WorkerDescription]) -> None:
+        ranks = tuple(msgspec.msgpack.decode(worker.rank, type=messages.Rank) for worker in workers)
+        self._description = messages.Description(ranks)
+
+    def add(self, request: Any) -> None:
+        try:
+            if (leg := self._station.doors.read(request.kv_transfer_params)) is None:
+                return
+            if not (self._produces if leg.is_prefill else self._consumes):
+                raise ValueError(f"they are the other role's, and this engine is a {self._role}")
+            with self._station.lock:
+                (self._prefill if leg.is_prefill else self._decode).add(request, leg)
+        except ValueError as error:
+            self._station.context.recorder.record("failures_total", label="bad_params")
+            logger.warning("Ignoring the kv_transfer_params of %r: %.300r", request.request_id, str(error))
+
+    def match(self, request: Any, local_hit: int) -> tuple[int | None, bool]:
+        with self._station.lock:
+            return self._decode.match(request, local_hit)
+
+    def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
+        with self._station.lock:
+            self._decode.allocated(request, blocks, external_tokens)
+
+    def build(self, output: Any) -> Step:
+        with self._station.lock:
+            step = self._decode.build(output)
+            self._prefill.build(output, step)
+        return step
+
+    def received(self, request_ids: set[str]) -> None:
+        with self._station.lock:
+            self._decode.received(request_ids)
+
+    def finished(self, request: Any) -> tuple[bool, dict[str, Any] | None]:
+        with self._station.lock:
+            self._decode.finished(request)
+            return self._prefill.finished(request)
+
+    def _receive(self, sender: Peer, message: messages.Message | OtherVersion) -> None:
+        with self._station.lock:
+            now = time.monotonic()
+            if isinstance(message, messages.Claim | messages.Check | messages.Release):
+                self._prefill.book.receive(sender, message, now)
+            elif isinstance(message, messages.Hello | messages.Offer | OtherVersion):
+                self._decode.book.receive(sender, message, now)
+            elif isinstance(message, messages.Describe) and self._description:
+                self._channel.send(sender, self._description)
+            elif isinstance(message, messages.AskStatus):
+                self._channel.send(sender, self._status(now))
+            self._note_peer(sender, message, now)
+
+    def _note_peer(self, sender: Peer, message: messages.Message | OtherVersion, now: float) -> None:
+        """Counts schedulers only. D's workers send claims too, but never the first one and never a release."""
+        if isinstance(message, messages.Offer):
+            peer = "prefill", sender.address
+        elif isinstance(message, messages.Release) or (
+            isinstance(message, messages.Claim) and self._prefill.book.claimant(message) == sender
+        ):
+            peer = "decode", sender.address
+        else:
+            return
+        if peer in self._heard:
+            self._heard[peer] = now
+        elif len(self._heard) < MAX_PEERS:
+            self._heard[peer] = now
+            self._count_peers()
+
+    def _count_peers(self) -> None:
+        for role in ("prefill", "decode"):
+            self._station.context.recorder.record("live_peers", sum(peer[0] == role for peer in self._heard), role)
+
+    def _tick(self) -> None:
+        with self._station.lock:
+            now = time.monotonic()
+            self._prefill.book.tick(now)
+            self._decode.book.tick(now)
+            self._heard = {peer: heard for peer, heard in self._heard.items() if heard > now - IDLE_PEER_SECONDS}
+            self._count_peers()
+
+    def _status(self, now: float) -> messages.Status:
+        peers = [messages.PeerStatus(role, address, now - heard) for (role, address), heard in self._heard.items()]
+        transfers = self._prefill.book.status(now) + self._decode.book.status(now)
+        return messages.Status(self._name, peers, transfers[:MAX_STATUS_TRANSFERS])
+
+    def close(self) -> None:
+        self._resources.close()

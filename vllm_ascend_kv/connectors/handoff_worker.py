@@ -1,0 +1,157 @@
+"""The worker half of the hand-off connectors. The model thread only enqueues; other threads do the rest."""
+
+import functools
+import json
+import queue
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from vllm_ascend_kv.config import HandoffOptions
+from vllm_ascend_kv.connectors import engine
+from vllm_ascend_kv.connectors.base import Completions
+from vllm_ascend_kv.connectors.handoff_step import Step, WorkerDescription
+from vllm_ascend_kv.handoff import messages
+from vllm_ascend_kv.handoff.announcer import Announcer, Chunk
+from vllm_ascend_kv.handoff.context import Context, Failure, Timing, logger
+from vllm_ascend_kv.handoff.load import ABORTED, Cancellable, Load, Read
+from vllm_ascend_kv.handoff.loader import Loader
+from vllm_ascend_kv.memory.device import Event
+from vllm_ascend_kv.metrics import Recorder
+from vllm_ascend_kv.transport.channel import Channel, OtherVersion, Peer
+from vllm_ascend_kv.transport.mover import Mover, ReadError
+from vllm_ascend_kv.trust import Trust
+
+
+class HandoffWorker:
+    def __init__(
+        self, vllm_config: Any, cache: engine.LocalCache, options: HandoffOptions, recorder: Recorder, layerwise: bool
+    ) -> None:
+        config, trust, host = vllm_config.kv_transfer_config, Trust.from_environment(), engine.host_address(options)
+        self._cache, self._recorder, self._trace_file = cache, recorder, options.trace_file
+        self._is_first_rank = vllm_config.parallel_config.rank == 0
+        # With micro-batches a layer's hook fires once for each, so it does not mean that the layer is done.
+        layerwise &= not getattr(vllm_config.parallel_config, "use_ubatching", False)
+        self._hooked_layers = {layer.name: (index,) for index, layer in enumerate(cache.layout.layers) if layerwise}
+        self._mover = Mover(
+            options, host, trust, cache.device, cache.regions, cache.tensors, cache.layout,
+            serves=config.is_kv_producer, reads=config.is_kv_consumer,
+        )  # fmt: skip
+        self._channel = Channel(messages.Message, host, options.port_range(), trust)
+        context = Context(self._channel.send, Timing(options.lease_seconds, options.offer_seconds), recorder)
+        spread = cache.tp_rank + zlib.crc32(config.engine_id.encode())
+        self._lock = threading.Lock()
+        self._announcer = Announcer(context, len(cache.layout.layers))
+        self._loader = Loader(context, cache.layout, spread, self._start_read, self._load_ended)
+        self._chunks: list[Chunk] = []
+        self._completions, self._completions_lock = Completions(), threading.Lock()
+        self._jobs: queue.SimpleQueue[tuple[Event | None, Callable[..., None], tuple[Any, ...]] | None] = (
+            queue.SimpleQueue()
+        )
+        self._thread = threading.Thread(target=self._run_jobs, name="kv-layers", daemon=True)
+        self._thread.start()
+        self._channel.start(self._receive, self._tick)
+        if self._trace_file:
+            open(self._trace_file, "a").close()
+
+    def description(self) -> WorkerDescription:
+        rank = messages.Rank(self._channel.me, self._mover.endpoint, self._cache.layout)
+        return WorkerDescription(msgspec.msgpack.encode(rank))
+
+    def begin_step(self, step: Step) -> None:
+        self._chunks = step.chunks
+        if step.released_requests or step.failed_requests:
+            with self._completions_lock:
+                self._completions.sent.update(step.released_requests)
+                self._completions.received.update(step.failed_requests)
+                self._completions.failed.update(step.failed_requests)
+        if step.orders or step.cancelled_claims or step.closed_offers:
+            # An earlier step, or vLLM's zeroing, may still be writing to the blocks that a load is to fill.
+            self._jobs.put((self._cache.device.record_event() if step.orders else None, self._apply, (step,)))
+
+    def layer_done(self, name: str) -> None:
+        """Hooks may be unnamed, repeated, skipped or outside any step. `end_step` covers what they miss."""
+        if self._chunks and (layers := self._hooked_layers.get(name)):
+            self._jobs.put((self._cache.device.record_event(), self._announce, (self._chunks, layers)))
+
+    def end_step(self) -> None:
+        chunks, self._chunks = self._chunks, []
+        if chunks:
+            layers = range(len(self._cache.layout.layers))
+            self._jobs.put((self._cache.device.record_event(), self._announce, (chunks, layers)))
+
+    def take_completions(self) -> Completions:
+        with self._completions_lock:
+            completions, self._completions = self._completions, Completions()
+        return completions
+
+    def _run_jobs(self) -> None:
+        """In the order of the device's stream, each job once its event has passed."""
+        self._cache.device.enter_thread()
+        while job := self._jobs.get():
+            event, action, arguments = job
+            try:
+                if event is not None:
+                    event.synchronize()
+                with self._lock:
+                    action(*arguments)
+            except Exception:
+                logger.exception("A KV hand-off job failed")
+
+    def _apply(self, step: Step) -> None:
+        for offer in step.closed_offers:
+            self._announcer.forget(offer)
+        for order in step.orders:
+            self._loader.start(order, time.monotonic())
+        for claim in step.cancelled_claims:
+            self._loader.cancel(claim)
+
+    def _announce(self, chunks: list[Chunk], layers: Sequence[int]) -> None:
+        for chunk in chunks:
+            advanced = self._announcer.computed(chunk, layers)
+            self._trace("computed", chunk.transfer, ((layer, chunk.table.tokens) for layer in advanced))
+
+    def _start_read(self, read: Read) -> Cancellable:
+        return self._mover.read(read.source.rank.endpoint, read.plans, functools.partial(self._read_ended, read))
+
+    def _read_ended(self, read: Read, error: ReadError | None) -> None:
+        with self._lock:
+            if self._loader.read_ended(read, Failure(error.cause, str(error)) if error else None, time.monotonic()):
+                self._trace("received", read.load.order.key.transfer, read.layers.items())
+
+    def _load_ended(self, load: Load) -> None:
+        order = load.order
+        if load.failure is None and self._is_first_rank:
+            self._recorder.record("tokens_total", order.stop - order.start, "handoff")
+        with self._completions_lock:
+            self._completions.received.add(order.request_id)
+            if load.failure not in (None, ABORTED):
+                self._completions.failed[order.request_id] = order.targets
+
+    def _receive(self, sender: Peer, message: messages.Message | OtherVersion) -> None:
+        with self._lock:
+            if isinstance(message, messages.Watch):
+                self._announcer.receive(sender, message, time.monotonic())
+            elif isinstance(message, messages.Ready | messages.Offer | messages.Confirm | messages.Description):
+                self._loader.receive(sender, message, time.monotonic())
+
+    def _tick(self) -> None:
+        with self._lock:
+            self._announcer.tick(time.monotonic())
+            self._loader.tick(time.monotonic())
+
+    def _trace(self, event: str, transfer: str, layers: Iterable[tuple[int, int]]) -> None:
+        if self._trace_file:
+            common = {"event": event, "transfer": transfer, "time": time.time()}
+            with open(self._trace_file, "a") as file:
+                file.write("".join(json.dumps({**common, "layer": i, "tokens": n}) + "\n" for i, n in layers))
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+        self._channel.close()
+        self._mover.close()

@@ -1,0 +1,155 @@
+"""D's scheduler: finds out, holding no blocks, whether P has a request's KV, and keeps the lease alive."""
+
+import enum
+import secrets
+from dataclasses import dataclass, field
+
+from vllm_ascend_kv.handoff.context import Context, Failure, logger
+from vllm_ascend_kv.handoff.messages import Claim, Hello, Key, Offer, Release, State, TransferStatus
+from vllm_ascend_kv.transport.channel import OtherVersion, Peer
+
+
+class Stage(enum.Enum):
+    SEEKING = "seeking"  # P's address is not known yet.
+    WAITING = "waiting"
+    OFFERED = "offered"
+    LOADING = "loading"  # The workers decide the outcome from here on.
+    MISSED = "missed"
+    FAILED = "failed"
+
+
+@dataclass
+class OpenClaim:
+    key: Key
+    since: float
+    id: str
+    deadline: float  # For P's next word.
+    stage: Stage = Stage.SEEKING
+    producer: Peer | None = None
+    offer: str = ""
+    attempt: int = 0
+    failure: Failure | None = None
+    blocks: list[int] = field(default_factory=list)
+
+
+class ClaimBook:
+    def __init__(self, context: Context, fingerprint: dict[str, str]) -> None:
+        self._context, self._fingerprint = context, fingerprint
+        self._by_request: dict[str, OpenClaim] = {}
+        self._by_id: dict[str, OpenClaim] = {}
+        self._next_heartbeat = 0.0
+
+    def get(self, request_id: str) -> OpenClaim | None:
+        return self._by_request.get(request_id)
+
+    def add(self, request_id: str, key: Key, now: float, seek_seconds: float, expects_hello: bool = False) -> OpenClaim:
+        """With `expects_hello`, the transfer id is this request's own, and P will call with it."""
+        claim = OpenClaim(key, now, key.transfer if expects_hello else secrets.token_hex(8), now + seek_seconds)
+        self._by_request[request_id] = self._by_id[claim.id] = claim
+        return claim
+
+    def found(self, claim: OpenClaim, producer: Peer, now: float) -> None:
+        """P's address has arrived, possibly after the request stopped needing it."""
+        if claim.producer is not None:
+            return
+        claim.producer = producer
+        if claim.stage is Stage.SEEKING and claim.id in self._by_id:
+            claim.stage, claim.deadline = Stage.WAITING, now + self._context.timing.lease
+            self._context.send(producer, Claim(claim.key, claim.id))
+        else:
+            self._let_go(claim)
+
+    def not_found(self, claim: OpenClaim, failure: Failure | None) -> None:
+        """The search for P has ended. Without a failure, P never had this prompt."""
+        if claim.stage is not Stage.SEEKING or claim.id not in self._by_id:
+            return
+        if failure:
+            self._fail(claim, failure)
+        else:
+            self._miss(claim)
+
+    def release(self, request_id: str) -> None:
+        """The request is done with P, for whatever reason, and never asks again."""
+        if claim := self._by_request.pop(request_id, None):
+            del self._by_id[claim.id]
+            self._let_go(claim)
+
+    def receive(self, sender: Peer, message: Hello | Offer | OtherVersion, now: float) -> None:
+        if isinstance(message, OtherVersion):
+            self._refuse_version(sender, message)
+        elif isinstance(message, Hello):
+            claim = self._by_id.get(message.key.transfer)
+            if claim and claim.key == message.key:
+                self.found(claim, sender, now)
+            else:
+                self._context.send(sender, Release(message.key, message.key.transfer))
+        elif (claim := self._by_id.get(message.claim)) and claim.producer == sender:
+            self._on_offer(claim, message, now)
+
+    def _refuse_version(self, sender: Peer, versions: OtherVersion) -> None:
+        detail = f"protocol version differs: {versions.theirs} on P, {versions.ours} on D"
+        affected = [
+            claim for claim in self._by_id.values() if claim.producer == sender and claim.stage is Stage.WAITING
+        ]
+        for claim in affected:
+            self._fail(claim, Failure("incompatible", detail))
+        if not affected:
+            logger.error("Ignoring the engine at %s: %s", sender.address, detail)
+
+    def _on_offer(self, claim: OpenClaim, offer: Offer, now: float) -> None:
+        if claim.stage not in (Stage.WAITING, Stage.OFFERED):
+            return
+        claim.deadline = min(now + self._context.timing.lease, claim.since + self._context.timing.patience)
+        if offer.state is State.UNKNOWN:
+            self._miss(claim)
+        elif offer.state is State.GONE:
+            self._fail(claim, Failure("offer_gone", offer.reason))
+        elif differences := self._differences(offer.fingerprint):
+            self._fail(claim, Failure("incompatible", differences))
+        elif offer.attempt > claim.attempt or (offer.attempt == claim.attempt and claim.stage is Stage.WAITING):
+            claim.offer, claim.attempt = offer.offer, offer.attempt
+            claim.stage = Stage.OFFERED if offer.state is State.ADMITTED else Stage.WAITING
+
+    def _differences(self, theirs: dict[str, str]) -> str:
+        return "; ".join(
+            f"{name} differs: {theirs.get(name)} on P, {ours} on D"
+            for name, ours in self._fingerprint.items()
+            if theirs.get(name) != ours
+        )
+
+    def tick(self, now: float) -> None:
+        if renew := now >= self._next_heartbeat:
+            self._next_heartbeat = now + self._context.timing.heartbeat
+        for claim in self._by_id.values():
+            if claim.stage in (Stage.SEEKING, Stage.WAITING, Stage.OFFERED) and now > claim.deadline:
+                detail = "P stopped answering" if claim.producer else "P never made contact"
+                self._fail(claim, Failure("peer_silent", f"{detail}; waited {now - claim.since:.0f} s in all"))
+            elif renew and claim.producer and claim.stage in (Stage.WAITING, Stage.OFFERED, Stage.LOADING):
+                self._context.send(claim.producer, Claim(claim.key, claim.id))
+
+    def _miss(self, claim: OpenClaim) -> None:
+        claim.stage = Stage.MISSED
+        self._context.recorder.record("misses_total")
+        logger.warning("P has no offer for this prompt in transfer %r; computing it here", claim.key.transfer)
+
+    def _fail(self, claim: OpenClaim, failure: Failure) -> None:
+        claim.stage, claim.failure = Stage.FAILED, failure
+        self._context.report(claim.key, claim.producer, failure)
+        self._let_go(claim)
+
+    def _let_go(self, claim: OpenClaim) -> None:
+        if claim.producer:
+            self._context.send(claim.producer, Release(claim.key, claim.id))
+
+    def status(self, now: float) -> list[TransferStatus]:
+        return [
+            TransferStatus(
+                "decode",
+                claim.key.transfer[:8],
+                claim.stage.value,
+                now - claim.since,
+                claim.blocks,
+                [claim.producer.address] if claim.producer else [],
+            )
+            for claim in self._by_id.values()
+        ]

@@ -1,0 +1,45 @@
+"""What every state machine is given: a way to send, the time limits, and somewhere to report."""
+
+import logging
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vllm_ascend_kv.handoff.messages import Key, Send
+from vllm_ascend_kv.metrics import Recorder
+from vllm_ascend_kv.transport.channel import Peer
+
+logger = logging.getLogger("vllm.ascend_kv")
+
+
+class Failure(NamedTuple):
+    cause: str  # A label of the failures metric, so one of a few fixed words.
+    detail: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    lease: float = 10.0  # A peer that is silent for this long counts as dead.
+    offer: float = 30.0  # How long one side waits for the other's first word.
+    patience: float = 3600.0  # Ends even a wait that a live peer keeps renewing.
+
+    @property
+    def heartbeat(self) -> float:
+        return min(1.0, self.lease / 5)
+
+    @property
+    def resume(self) -> float:
+        """How long D keeps its blocks for a request that P has preempted."""
+        return 2 * self.lease
+
+
+@dataclass(frozen=True)
+class Context:
+    send: Send
+    timing: Timing
+    recorder: Recorder
+
+    def report(self, key: Key, peer: Peer | None, failure: Failure) -> None:
+        self.recorder.record("failures_total", label=failure.cause)
+        logger.error(
+            "KV hand-off failed: transfer=%r peer=%s cause=%s: %r", key.transfer, peer and peer.address, *failure
+        )

@@ -1,0 +1,239 @@
+"""One request's load on one of D's workers: read what is ready, then have P confirm that it held the blocks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from vllm_ascend_kv.handoff.context import Context, Failure
+from vllm_ascend_kv.handoff.messages import Check, Claim, Confirm, Key, Offer, Rank, Ready, State, Table, Watch
+from vllm_ascend_kv.memory.plan import Plan
+from vllm_ascend_kv.memory.routes import Planner, Route
+from vllm_ascend_kv.transport.channel import Peer
+
+# With two, the next read is queued while one runs. Layers that become ready meanwhile merge into a third.
+READS_PER_RANK = 2
+ABORTED = Failure("aborted", "the request ended during its load")
+
+
+class Order(NamedTuple):
+    """D's scheduler to its workers: fill `blocks` from token `start` up to token `stop`."""
+
+    request_id: str
+    key: Key
+    claim: str
+    producer: Peer
+    offer: str
+    attempt: int
+    start: int
+    stop: int
+    blocks: Sequence[Sequence[int]]
+    targets: list[int]  # Those of `blocks` that the load writes.
+
+
+class Source(NamedTuple):
+    """One of P's ranks, and the routes from each of its layers that this worker reads."""
+
+    rank: Rank
+    routes: dict[int, list[Route]]
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Read:
+    load: "Load"
+    source: Source
+    attempt: int
+    layers: dict[int, int]  # P's layer to the number of tokens that this read completes.
+    plans: list[Plan]
+    handle: Cancellable | None = None
+
+
+# Starts a read without blocking. `Load.read_ended` follows once no byte of it can land any more.
+StartRead = Callable[[Read], Cancellable]
+
+
+@dataclass
+class _Feed:
+    """What one of P's ranks has announced in the current attempt, and what has been asked of it."""
+
+    source: Source
+    requested: dict[int, int]
+    ready: list[int]
+    table: Table = field(default_factory=lambda: Table(0, []))
+    planner: Planner = field(default_factory=lambda: Planner([], [], 0))
+
+
+class Load:
+    def __init__(self, context: Context, order: Order, start_read: StartRead, now: float) -> None:
+        self.order = order
+        self.failure: Failure | None = None
+        self._context, self._start_read = context, start_read
+        self._attempt = order.attempt
+        self._admitted_attempt = order.attempt
+        self._feeds: dict[Peer, _Feed] | None = None
+        self._reads: list[Read] = []
+        self._heard = {order.producer: now}
+        self._deadline = now + context.timing.patience
+        self._resume_by = float("inf")
+        self._checking = self._confirmed = False
+        self._nbytes = 0
+        self._first_read_at: float | None = None
+        self._all_ready_at: float | None = None
+
+    @property
+    def ended(self) -> bool:
+        """The outcome is known, and the blocks are quiet."""
+        return (self._confirmed or self.failure is not None) and not self._reads
+
+    @property
+    def needs_sources(self) -> bool:
+        return self._feeds is None and self.failure is None
+
+    def begin(self, sources: Sequence[Source], now: float) -> None:
+        self._feeds = {source.rank.peer: self._new_feed(source) for source in sources}
+        self._heard.update(dict.fromkeys(self._feeds, now))
+        self.heartbeat()
+
+    def _new_feed(self, source: Source) -> _Feed:
+        return _Feed(source, dict.fromkeys(source.routes, self.order.start), [0] * len(source.rank.layout.layers))
+
+    def fail(self, failure: Failure) -> None:
+        if self.failure is None and not self._confirmed:
+            self.failure = failure
+            if failure is not ABORTED:
+                self._context.report(self.order.key, self.order.producer, failure)
+            self._cancel_reads()
+
+    def _cancel_reads(self) -> None:
+        for read in self._reads:
+            if read.handle:
+                read.handle.cancel()
+
+    def receive(self, sender: Peer, message: Offer | Ready | Confirm, now: float) -> None:
+        if sender not in self._heard or self.failure or self._confirmed:
+            return
+        self._heard[sender] = now
+        if isinstance(message, Ready):
+            if self._feeds and sender in self._feeds and message.tokens:
+                self._on_ready(sender, message, now)
+        elif sender != self.order.producer:
+            return
+        elif isinstance(message, Offer):
+            self._on_offer(message, now)
+        elif self._checking and message.attempt == self._attempt:
+            self._confirmed = True
+            self._record_success(now)
+
+    def _on_offer(self, offer: Offer, now: float) -> None:
+        if offer.state in (State.UNKNOWN, State.GONE) or offer.offer != self.order.offer:
+            self.fail(Failure("offer_gone", offer.reason or "P no longer has the offer"))
+            return
+        self._restart_if_newer(offer.attempt)
+        if offer.state is State.ADMITTED and offer.attempt == self._attempt:
+            self._admitted_attempt, self._resume_by = offer.attempt, float("inf")
+        elif self._admitted_attempt < self._attempt:
+            self._resume_by = min(self._resume_by, now + self._context.timing.resume)
+
+    def _restart_if_newer(self, attempt: int) -> None:
+        """Nothing read in an earlier attempt counts: its blocks may have been reused at any moment."""
+        if attempt > self._attempt:
+            self._attempt, self._checking, self._all_ready_at = attempt, False, None
+            self._cancel_reads()
+            if self._feeds:
+                self._feeds = {peer: self._new_feed(feed.source) for peer, feed in self._feeds.items()}
+
+    def _on_ready(self, sender: Peer, ready: Ready, now: float) -> None:
+        self._restart_if_newer(ready.attempt)
+        assert self._feeds
+        feed = self._feeds[sender]
+        if ready.attempt < self._attempt:
+            return
+        new_table = ready.table if ready.table and ready.table.tokens > feed.table.tokens else None
+        highest = max(max(blocks, default=0) for blocks in new_table.blocks or [[]]) if new_table else 0
+        if len(ready.tokens) != len(feed.ready) or highest >= feed.source.rank.layout.num_blocks:
+            self.fail(Failure("bad_message", "P announced layers or blocks that its layout does not have"))
+            return
+        feed.ready = list(map(max, feed.ready, ready.tokens))
+        if new_table:
+            feed.table, feed.planner = new_table, Planner(new_table.blocks, self.order.blocks, self.order.stop)
+        if self._all_ready_at is None and all(min(other.ready) >= self.order.stop for other in self._feeds.values()):
+            self._all_ready_at = now
+        self._advance(now)
+
+    def read_ended(self, read: Read, failure: Failure | None, now: float) -> bool:
+        """Returns whether the read's bytes count."""
+        self._reads.remove(read)
+        if read.attempt == self._attempt and failure:
+            self.fail(failure)
+        counts = read.attempt == self._attempt and self.failure is None
+        if counts:
+            self._nbytes += sum(plan.nbytes for plan in read.plans)
+        self._advance(now)
+        return counts
+
+    def _advance(self, now: float) -> None:
+        # A read of an earlier attempt could land on top of a newer one.
+        if not self._feeds or self._checking or any(read.attempt != self._attempt for read in self._reads):
+            return
+        for feed in self._feeds.values():
+            if self.failure is None and sum(read.source is feed.source for read in self._reads) < READS_PER_RANK:
+                self._read_what_is_ready(feed, now)
+        if self.failure is None and not self._reads:
+            self._checking = all(min(feed.requested.values()) >= self.order.stop for feed in self._feeds.values())
+            if self._checking:
+                self._context.send(self.order.producer, Check(self.order.key, self.order.claim, self._attempt))
+
+    def _read_what_is_ready(self, feed: _Feed, now: float) -> None:
+        limit = min(feed.table.tokens, self.order.stop)
+        layers = {
+            layer: min(feed.ready[layer], limit)
+            for layer, requested in feed.requested.items()
+            if requested < limit and requested < feed.ready[layer]
+        }
+        if not layers:
+            return
+        try:
+            plans = [
+                plan
+                for layer, stop in layers.items()
+                for route in feed.source.routes[layer]
+                if len(plan := feed.planner.plan(route, feed.requested[layer], stop))
+            ]
+        except ValueError as error:
+            self.fail(Failure("bad_message", str(error)))
+            return
+        feed.requested.update(layers)
+        if plans:
+            self._first_read_at = self._first_read_at or now
+            read = Read(self, feed.source, self._attempt, layers, plans)
+            self._reads.append(read)
+            read.handle = self._start_read(read)
+
+    def heartbeat(self) -> None:
+        if self.failure or self._confirmed:
+            return
+        key, claim = self.order.key, self.order.claim
+        self._context.send(
+            self.order.producer, Check(key, claim, self._attempt) if self._checking else Claim(key, claim)
+        )
+        for peer in self._feeds or ():
+            self._context.send(peer, Watch(self.order.offer))
+
+    def expire(self, now: float) -> None:
+        timing = self._context.timing
+        peer, heard = min(self._heard.items(), key=lambda item: item[1])
+        if now > heard + timing.lease:
+            self.fail(Failure("peer_silent", f"nothing from {peer.address} for {timing.lease:g} s"))
+        elif now > self._resume_by:
+            self.fail(Failure("preempted", f"P preempted the request and did not resume it in {timing.resume:g} s"))
+        elif now > self._deadline:
+            self.fail(Failure("timeout", f"P is alive but has not finished in {timing.patience:g} s"))
+
+    def _record_success(self, now: float) -> None:
+        record = self._context.recorder.record
+        record("bytes_total", self._nbytes, "handoff")
+        record("transfer_seconds", now - (self._first_read_at or now), "handoff")
+        record("exposed_seconds", now - (self._all_ready_at or now))

@@ -1,0 +1,105 @@
+"""D's worker: all its loads, and what it knows of each P."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from vllm_ascend_kv.handoff.context import Context, Failure
+from vllm_ascend_kv.handoff.load import ABORTED, Load, Order, Read, Source, StartRead
+from vllm_ascend_kv.handoff.messages import Confirm, Describe, Description, Offer, Ready
+from vllm_ascend_kv.memory.layout import Layout, Unsupported
+from vllm_ascend_kv.memory.routes import find_routes
+from vllm_ascend_kv.transport.channel import Peer
+
+MAX_PRODUCERS = 128
+
+
+class Loader:
+    """Calls `ended` exactly once for each order, when the outcome is known and no byte can still land."""
+
+    def __init__(
+        self, context: Context, layout: Layout, spread: int, start_read: StartRead, ended: Callable[[Load], None]
+    ) -> None:
+        self._context, self._layout, self._spread = context, layout, spread
+        self._start_read, self._ended = start_read, ended
+        self._loads: dict[str, Load] = {}  # By claim.
+        self._by_offer: dict[str, list[Load]] = {}
+        self._producers: OrderedDict[Peer, list[Source] | Failure] = OrderedDict()
+        self._next_heartbeat = 0.0
+
+    def start(self, order: Order, now: float) -> None:
+        load = self._loads[order.claim] = Load(self._context, order, self._start_read, now)
+        self._by_offer.setdefault(order.offer, []).append(load)
+        if order.producer in self._producers:
+            self._begin(load, now)
+        else:
+            self._context.send(order.producer, Describe())
+
+    def cancel(self, claim: str) -> None:
+        if load := self._loads.get(claim):
+            load.fail(ABORTED)
+            self._retire_if_ended(load)
+
+    def receive(self, sender: Peer, message: Description | Offer | Ready | Confirm, now: float) -> None:
+        if isinstance(message, Description):
+            self._on_description(sender, message, now)
+            return
+        if isinstance(message, Ready):
+            loads = list(self._by_offer.get(message.offer, ()))
+        else:
+            loads = [self._loads[message.claim]] if message.claim in self._loads else []
+        for load in loads:
+            load.receive(sender, message, now)
+            self._retire_if_ended(load)
+
+    def read_ended(self, read: Read, failure: Failure | None, now: float) -> bool:
+        counts = read.load.read_ended(read, failure, now)
+        self._retire_if_ended(read.load)
+        return counts
+
+    def tick(self, now: float) -> None:
+        if beat := now >= self._next_heartbeat:
+            self._next_heartbeat = now + self._context.timing.heartbeat
+            for producer in {load.order.producer: None for load in self._loads.values() if load.needs_sources}:
+                self._context.send(producer, Describe())
+        for load in list(self._loads.values()):
+            load.expire(now)
+            if beat:
+                load.heartbeat()
+            self._retire_if_ended(load)
+
+    def _on_description(self, producer: Peer, description: Description, now: float) -> None:
+        waiting = [load for load in self._loads.values() if load.needs_sources and load.order.producer == producer]
+        if not waiting:
+            return
+        self._producers[producer] = self._sources(description)
+        if len(self._producers) > MAX_PRODUCERS:
+            self._producers.popitem(last=False)
+        for load in waiting:
+            self._begin(load, now)
+
+    def _sources(self, description: Description) -> list[Source] | Failure:
+        try:
+            routes = find_routes([rank.layout for rank in description.ranks], self._layout, self._spread)
+        except Unsupported as error:
+            return Failure("incompatible", str(error))
+        sources: dict[int, Source] = {}
+        for route in routes:
+            source = sources.setdefault(route.rank, Source(description.ranks[route.rank], {}))
+            source.routes.setdefault(route.source_layer, []).append(route)
+        return list(sources.values())
+
+    def _begin(self, load: Load, now: float) -> None:
+        self._producers.move_to_end(load.order.producer)
+        sources = self._producers[load.order.producer]
+        if isinstance(sources, Failure):
+            load.fail(sources)
+        else:
+            load.begin(sources, now)
+        self._retire_if_ended(load)
+
+    def _retire_if_ended(self, load: Load) -> None:
+        if load.ended and self._loads.pop(load.order.claim, None):
+            self._by_offer[load.order.offer].remove(load)
+            if not self._by_offer[load.order.offer]:
+                del self._by_offer[load.order.offer]
+            self._ended(load)

@@ -1,0 +1,148 @@
+"""The control messages. Any of them may be lost, late or repeated; docs/architecture.md draws their order."""
+
+import enum
+from collections.abc import Callable
+from typing import Annotated
+
+import msgspec
+
+from vllm_ascend_kv.handoff.tickets import Name
+from vllm_ascend_kv.memory.layout import Index, Layout
+from vllm_ascend_kv.transport.channel import Peer
+from vllm_ascend_kv.transport.mover import Endpoint
+
+MAX_RANKS = 256
+
+Text = Annotated[str, msgspec.Meta(max_length=4096)]
+
+
+class Key(msgspec.Struct, frozen=True, array_like=True):
+    """Names an offer to outsiders. vLLM's request ids differ between engines and are never used for this."""
+
+    transfer: Name
+    digest: Name
+
+
+class State(enum.Enum):
+    QUEUED = "queued"  # P has the request but is not sure to finish it, so D takes no blocks yet.
+    ADMITTED = "admitted"
+    WITHDRAWN = "withdrawn"  # P preempted it. It may return as a later attempt.
+    UNKNOWN = "unknown"  # Nothing is on offer under this key, or no longer: D computes the prompt.
+    GONE = "gone"  # P gave the offer up: D's load fails.
+
+
+class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class Hello(_Message, frozen=True):
+    """P's scheduler to D's, when it is P that was given the other's address."""
+
+    key: Key
+
+
+class Claim(_Message, frozen=True):
+    """D to P's scheduler, and again with every heartbeat: each one renews the lease and is answered by `Offer`."""
+
+    key: Key
+    claim: Name
+
+
+class Offer(_Message, frozen=True):
+    """The state of a claim. Within one `attempt`, the blocks that P names keep their contents."""
+
+    claim: Name
+    state: State
+    offer: Text = ""
+    attempt: Index = 0
+    fingerprint: dict[Name, Text] = {}
+    reason: Text = ""
+
+
+class Describe(_Message, frozen=True):
+    """D's worker to P's scheduler, once for each P."""
+
+
+class Rank(msgspec.Struct, frozen=True):
+    peer: Peer
+    endpoint: Endpoint
+    layout: Layout
+
+
+class Description(_Message, frozen=True):
+    ranks: Annotated[tuple[Rank, ...], msgspec.Meta(max_length=MAX_RANKS)]
+
+
+class Watch(_Message, frozen=True):
+    """D's worker to one of P's, and again with every heartbeat. `Ready` answers it and follows every layer."""
+
+    offer: Name
+
+
+class Table(msgspec.Struct, frozen=True, array_like=True):
+    """P's blocks for its first `tokens` tokens, by cache group."""
+
+    tokens: Index
+    blocks: list[list[Index]]
+
+
+class Ready(_Message, frozen=True):
+    """How many tokens each layer of the sender's layout holds. It is empty until the worker has begun."""
+
+    offer: Name
+    attempt: Index = 0
+    tokens: list[Index] = []
+    table: Table | None = None
+
+
+class Check(_Message, frozen=True):
+    """D's worker to P's scheduler, after its last read. The answer is `Confirm`, or an `Offer` that says why not."""
+
+    key: Key
+    claim: Name
+    attempt: Index
+
+
+class Confirm(_Message, frozen=True):
+    """P still holds this attempt's blocks, so it has held them throughout."""
+
+    claim: Name
+    attempt: Index
+
+
+class Release(_Message, frozen=True):
+    """D's scheduler to P's: the load has ended, or none is needed."""
+
+    key: Key
+    claim: Name
+
+
+class AskStatus(_Message, frozen=True):
+    pass
+
+
+class TransferStatus(msgspec.Struct, frozen=True):
+    role: str
+    transfer: str
+    state: str
+    seconds: float
+    blocks: list[int]
+    peers: list[str]
+
+
+class PeerStatus(msgspec.Struct, frozen=True):
+    role: str
+    address: str
+    silent_seconds: float
+
+
+class Status(_Message, frozen=True):
+    name: str
+    peers: list[PeerStatus]
+    transfers: list[TransferStatus]
+
+
+Message = (
+    Hello | Claim | Offer | Describe | Description | Watch | Ready | Check | Confirm | Release | AskStatus | Status
+)
+Send = Callable[[Peer, Message], None]
