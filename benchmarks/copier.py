@@ -17,8 +17,8 @@ from rich.console import Console
 from rich.table import Table
 
 from vllm_ascend_kv.memory.copier import Copier
-from vllm_ascend_kv.memory.device import open_device
-from vllm_ascend_kv.memory.plan import Plan, Repeat
+from vllm_ascend_kv.memory.device import Buffer, open_device
+from vllm_ascend_kv.memory.plan import Plan, Region, Repeat
 
 FRAGMENTS = [64, 256, 4 << 10, 16 << 10, 128 << 10, 2 << 20]
 TOKENS, SLICES = 16, 4
@@ -73,6 +73,9 @@ def main():
     torch.set_num_threads(1)
     device, nbytes = open_device(), arguments.mib << 20
     cache, packed = device.allocate(SLICES * nbytes), device.allocate(nbytes)
+    if device.kind == "cpu":  # Like vLLM's own cache, and unlike our buffers, this has no huge pages.
+        memory = torch.empty_like(cache.tensor)
+        cache = Buffer(Region(memory.data_ptr(), len(memory)), memory)
     cache.tensor.view(torch.int64).random_()
     copier = Copier(device, [cache.region, packed.region])
 

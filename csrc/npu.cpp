@@ -28,7 +28,8 @@ struct Npu::Rows {
     if (run.length != first.length || repeat.count == kMaxHeight) return false;
     const int64_t source_pitch = run.source - first.source - (repeat.count - 1) * repeat.source_stride;
     const int64_t target_pitch = run.target - first.target - (repeat.count - 1) * repeat.target_stride;
-    if (repeat.count > 1 && (source_pitch != repeat.source_stride || target_pitch != repeat.target_stride)) return false;
+    if (repeat.count > 1 && (source_pitch != repeat.source_stride || target_pitch != repeat.target_stride))
+      return false;
     if (std::min(source_pitch, target_pitch) < run.length || std::max(source_pitch, target_pitch) > kMaxPitch)
       return false;
     if (!regions.find(first.source, run.source + run.length) || !regions.find(first.target, run.target + run.length))

@@ -92,7 +92,7 @@ bool Regions::is_on_device(const Entry& entry, const Repeats& repeats, Side& sid
 void Regions::check(Plan& plan) const {
   int64_t runs_per_entry = 1;
   for (const Repeat& repeat : plan.repeats) {
-    if (repeat.count < 0) throw std::invalid_argument("a repeat has the negative count " + std::to_string(repeat.count));
+    if (repeat.count < 0) throw std::invalid_argument("a repeat has a negative count");
     runs_per_entry = multiply(runs_per_entry, repeat.count);
   }
   if (runs_per_entry == 0) return plan.entries.clear();

@@ -21,9 +21,9 @@ constexpr int64_t kSize = 1 << 15;
 
 // An allocation of exactly its region, so that the sanitizer sees a single byte too many.
 struct Memory {
-  Memory(Npu& npu, bool on_device)
-      : npu(npu),
-        region{on_device ? reinterpret_cast<int64_t>(std::malloc(kSize)) : npu.allocate_host(kSize), kSize, on_device} {}
+  Memory(Npu& npu, bool on_device, int64_t size = kSize) : npu(npu), region{0, size, on_device} {
+    region.start = on_device ? reinterpret_cast<int64_t>(std::malloc(size)) : npu.allocate_host(size);
+  }
   ~Memory() { region.on_device ? std::free(bytes()) : npu.free_host(region.start); }
   char* bytes() const { return static_cast<char*>(pointer(region.start)); }
 
@@ -84,10 +84,31 @@ void run_plans(const std::shared_ptr<Npu>& npu, bool from_device, bool to_device
   EXPECT(refused > 50 && refused < 450);
 }
 
+// Long runs to targets far apart bypass the cache, whatever their alignment.
+void run_cold_plans(Npu& npu) {
+  constexpr int64_t kWide = 9 << 20;
+  aclrtSetDevice(0);
+  const Memory source(npu, false), target(npu, false, kWide);
+  for (int64_t i = 0; i < kSize; ++i) source.bytes()[i] = static_cast<char>(1 + i % 251);
+  const Copier copier({source.region, target.region}, nullptr);
+  for (int64_t length = 1000; length < 6000; length += 37) {
+    const int64_t from = kSize - length, to = kWide - length;
+    std::memset(target.bytes(), 0, kSize);
+    std::memset(target.bytes() + kWide - kSize, 0, kSize);
+    Plan plan;
+    plan.entries = {{{source.region.start, target.region.start, length}},
+                    {{source.region.start + from, target.region.start + to, length}}};
+    copier.copy({plan});
+    EXPECT(std::memcmp(target.bytes(), source.bytes(), length) == 0 && target.bytes()[length] == 0);
+    EXPECT(std::memcmp(target.bytes() + to, source.bytes() + from, length) == 0 && target.bytes()[to - 1] == 0);
+  }
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
   const auto npu = std::make_shared<Npu>(0, arguments[1]);
+  run_cold_plans(*npu);
   for (const bool has_batches : {true, false}) {
     if (!has_batches) standInFail("aclrtMemcpyBatchAsync", 3, ACL_ERROR_RT_FEATURE_NOT_SUPPORT);
     std::vector<std::thread> threads;

@@ -133,6 +133,16 @@ def test_repeats_may_step_between_regions_but_a_run_may_not(device):
             call([plan.shifted(1, 0)])
 
 
+def test_long_unaligned_runs_across_a_large_cache(device):
+    source, target = allocate(device, "device", seed=6), allocate(device, "device", 16 << 20)
+    plan = Plan.of(range(0, 100 * 1001, 1001), range(100 * 160_001, 0, -160_001), range(1000, 6000, 50))
+    sources, targets = byte_offsets(plan)
+    expected = np.zeros(16 << 20, np.uint8)
+    expected[targets] = read(source)[sources]
+    Copier(device, [source.region, target.region]).copy([plan.shifted(source.region.start, target.region.start)])
+    assert np.array_equal(read(target), expected)
+
+
 def test_threads_copy_at_once(device):
     source, target = allocate(device, "host", seed=5), allocate(device, "device")
     copier = Copier(device, [source.region, target.region])

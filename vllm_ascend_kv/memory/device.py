@@ -2,9 +2,10 @@
 
 import ctypes
 import importlib
+import mmap
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -63,7 +64,10 @@ class Device:
 
     def allocate_host(self, nbytes: int) -> Buffer:
         """Uninitialised host memory, pinned if the device is an NPU."""
-        return _aligned(torch.empty(nbytes + ALIGNMENT, dtype=torch.uint8, device="cpu"), nbytes, on_device=False)
+        memory = mmap.mmap(-1, nbytes + ALIGNMENT, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # Huge pages only add speed, and a kernel may lack them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return _aligned(torch.frombuffer(memory, dtype=torch.uint8), nbytes, on_device=False)
 
 
 class Npu(Device):
