@@ -80,7 +80,9 @@ void copy_plan(const Plan& plan) {
     if (!entry.from_device && !entry.to_device)
       for_each_run(entry.first, plan.repeats, [&](const Run& run) {
         __builtin_prefetch(pointer(run.source));
+        __builtin_prefetch(pointer(run.source + run.length - 1));
         __builtin_prefetch(pointer(run.target), 1);
+        __builtin_prefetch(pointer(run.target + run.length - 1), 1);
         burst[count++] = run;
         if (count == kRunsPerBurst) copy_burst();
       });

@@ -56,12 +56,15 @@ class Copier:
                 for_acl.append(plan)
         return for_acl, for_torch
 
+    def check_sources(self, plans: Sequence[Plan]) -> None:
+        """Raise ValueError unless every source run lies in a region."""
+        self._native.check(map(_onto_itself, plans))
+
     def checksum(self, plans: Sequence[Plan]) -> int:
         """XXH3-64 of the source bytes, in the order of `Plan.packing`."""
-        sources = [_onto_itself(plan) for plan in plans]
-        self._native.check(sources)
+        self.check_sources(plans)
         digest = xxhash.xxh3_64()
-        for plan in sources:
+        for plan in plans:
             if views := self._in_place(plan):
                 for view in views:
                     digest.update(view)
@@ -75,7 +78,7 @@ class Copier:
 
     def _in_place(self, plan: Plan) -> list[memoryview]:
         """The plan's runs, if they are long and all on the host."""
-        plan = plan.merged()
+        plan = _onto_itself(plan).merged()
         if plan.repeats or (len(plan) > 1 and plan.nbytes < len(plan) * MIN_BYTES_IN_PLACE):
             return []
         views = list(map(self._native.host_view, plan.source.tolist(), plan.length.tolist()))

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from vllm_ascend_kv import _native
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.plan import Plan, Region
@@ -57,9 +56,8 @@ class Staging:
         self.outgoing = Slots(region.start, self.slot_bytes)
         self.incoming = Slots(region.end - SLOTS * self.slot_bytes, self.slot_bytes)
         self.copier = Copier(device, [*regions, region], [*tensors, self.buffer.tensor])
-        self._cache = _native.Copier(regions)
+        self._cache = Copier(device, regions)
 
     def check_sources(self, plan: Plan) -> None:
         """Raise ValueError unless every source run lies in the KV cache."""
-        repeats = tuple(repeat._replace(target_stride=repeat.source_stride) for repeat in plan.repeats)
-        self._cache.check([Plan(plan.source, plan.source, plan.length, repeats)])
+        self._cache.check_sources([plan])
