@@ -67,7 +67,7 @@ class StubEngine:
     async def start(self):
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self._scheduler = await asyncio.start_server(self._greet, "127.0.0.1", 0)
-        self.address = f"tcp://127.0.0.1:{self._scheduler.sockets[0].getsockname()[1]}"
+        self.address = f"127.0.0.1:{self._scheduler.sockets[0].getsockname()[1]}"
         app = web.Application(client_max_size=2**30)
         app.add_routes([web.get("/health", self._health), web.route("*", "/v1/{route:.*}", self._handle)])
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)

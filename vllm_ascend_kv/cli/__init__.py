@@ -2,7 +2,7 @@
 
 import typer
 
-from vllm_ascend_kv.cli import proxy
+from vllm_ascend_kv.cli import demo, proxy, up
 
 app = typer.Typer(
     help="KV-cache connectors for vLLM on Ascend NPUs.",
@@ -17,6 +17,8 @@ def _require_a_subcommand() -> None:
     pass
 
 
+app.command()(demo.demo)
+app.command(context_settings=up.PASS_UNKNOWN_FLAGS)(up.up)
 app.command()(proxy.proxy)
 
 

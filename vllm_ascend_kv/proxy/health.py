@@ -50,7 +50,7 @@ async def _scheduler_is_frozen(engine: Engine, address: str) -> bool:
     ZeroMQ greets every connection from a native thread, so silence from a socket that once greeted means a frozen
     process. Any other failure may be a restart or a firewall, and proves nothing.
     """
-    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    host, _, port = address.rpartition(":")
     writer = None
     try:
         async with asyncio.timeout(SILENCE_SECONDS):

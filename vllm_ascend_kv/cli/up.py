@@ -1,0 +1,60 @@
+"""`ascend-kv up`."""
+
+import contextlib
+import shlex
+from typing import Annotated
+
+import typer
+
+PASS_UNKNOWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def up(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="A model's name or folder, as for `vllm serve`.")],
+    prefill: Annotated[int, typer.Option(min=1, help="The number of prefill engines.")] = 1,
+    decode: Annotated[int, typer.Option(min=1, help="The number of decode engines.")] = 1,
+    host: Annotated[str, typer.Option(help="The address that clients connect to.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port that clients connect to.")] = 8000,
+    pool: Annotated[bool, typer.Option("--pool", help="Also share prefixes through a Mooncake pool.")] = False,
+    pool_size: Annotated[str, typer.Option(help="The pool's memory.")] = "4GiB",
+    prefill_flags: Annotated[str, typer.Option(help="`vllm serve` flags for the prefill engines only.")] = "",
+    decode_flags: Annotated[str, typer.Option(help="`vllm serve` flags for the decode engines only.")] = "",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the commands.")] = False,
+) -> None:
+    """Start and supervise engines and a proxy on this host. Any other flag goes to every `vllm serve`."""
+    from vllm_ascend_kv.launch.deployment import Deployment, available_npus, shared_secret
+    from vllm_ascend_kv.launch.supervisor import LaunchError, Supervisor
+
+    if model.startswith("-"):
+        raise typer.BadParameter(f"the model must come before {model}")
+    try:
+        p_flags, d_flags = ([*context.args, *shlex.split(flags)] for flags in (prefill_flags, decode_flags))
+    except ValueError as error:
+        raise typer.BadParameter(f"--prefill-flags or --decode-flags: {error}") from None
+
+    supervisor = Supervisor(lambda service, line: typer.echo(f"[{service.name}] {line}"), shared_secret())
+    try:
+        with contextlib.suppress(KeyboardInterrupt), supervisor:
+            npus = available_npus()
+            if not npus:
+                _say("Using the CPU platform, which is for trying and testing.")
+            size = pool_size if pool else None
+            deployment = Deployment(model, [p_flags] * prefill, [d_flags] * decode, port, host, size, npus)
+            services = deployment.services(supervisor.reserve_port)
+            for service in services:
+                typer.echo(service.shell_line())
+            if dry_run:
+                return
+            for service in services:
+                supervisor.start(service)
+            supervisor.wait_until_ready()
+            _say(f"Ready: the OpenAI API is at {services[-1].url}/v1. Ctrl-C stops everything.")
+            supervisor.restart_forever(_say)
+    except LaunchError as error:
+        _say(str(error))
+        raise typer.Exit(1) from None
+
+
+def _say(message: str) -> None:
+    typer.secho(message, bold=True, err=True)

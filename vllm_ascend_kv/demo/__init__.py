@@ -1,0 +1,1 @@
+"""What `ascend-kv demo` does and shows."""

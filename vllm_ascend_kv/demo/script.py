@@ -1,0 +1,160 @@
+"""The demo's steps. Two engines do for all of them, because a new cache salt makes an engine start from nothing."""
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.markup import escape
+from rich.spinner import Spinner
+
+from vllm_ascend_kv.demo import display
+from vllm_ascend_kv.demo.evidence import Answer, ask, counter, layer_times, wait_for
+from vllm_ascend_kv.demo.story import QUESTION, STORY
+from vllm_ascend_kv.launch.deployment import Deployment, available_npus, shared_secret
+from vllm_ascend_kv.launch.supervisor import LaunchError, Service, Supervisor
+
+PROMPT = f"{STORY}\n\n{QUESTION}"
+POOL_SIZE = None
+ENGINE_FLAGS = ("--enforce-eager", "--max-model-len=2048", "--max-num-batched-tokens=2048", "--max-num-seqs=4")
+TOLERANCES = {"float32": 1e-3, "float16": 5e-2}  # Of a log-probability. Ascend's attention has no float32.
+REFRESHES_PER_SECOND = 5
+
+
+def run(console: Console, model: str) -> bool:
+    """Returns whether every check passed."""
+    console.print(f"\n[bold]vllm-ascend-kv[/] with {escape(model)}\n")
+    stages: dict[str, str] = {}
+
+    def note_stage(service: Service, line: str) -> None:
+        if stage := display.stage_named_in(line):
+            stages[service.name] = stage
+
+    with tempfile.NamedTemporaryFile(prefix="ascend-kv-") as trace, Supervisor(note_stage, shared_secret()) as runner:
+        with console.status("Fetching the model and looking for NPUs"):
+            npus = available_npus()
+            folder = _fetched(model)
+        dtype = "float16" if npus else "float32"
+        kv_config = {"kv_connector_extra_config": {"trace_file": trace.name}}
+        flags = [*ENGINE_FLAGS, f"--dtype={dtype}", "--kv-transfer-config", json.dumps(kv_config)]
+        deployment = Deployment(folder, [flags], [flags], runner.reserve_port(), pool_size=POOL_SIZE, npus=npus)
+        services = {service.name: service for service in deployment.services(runner.reserve_port)}
+
+        console.print(f"[bold]1. Start a prefill engine (P) and a decode engine (D) on {'NPUs' if npus else 'the CPU'}")
+        for service in services.values():
+            runner.start(replace(service, stop_seconds=0) if not npus else service)
+        spinner = Spinner("dots")
+        with Live(
+            get_renderable=lambda: display.start_up(runner.children, stages, spinner),
+            console=console,
+            refresh_per_second=REFRESHES_PER_SECOND,
+        ):
+            runner.wait_until_ready()
+
+        prefill_url, decode_url, proxy_url = (services[name].url for name in ("prefill-0", "decode-0", "proxy"))
+        steps = Steps(console, Path(trace.name), TOLERANCES[dtype], prefill_url, decode_url, proxy_url)
+        try:
+            steps.compare(steps.hand_off())
+        except (LaunchError, OSError) as error:
+            runner.raise_if_any_exited()
+            raise LaunchError(str(error)) from None
+    console.print("\n[bold green]All checks passed." if steps.passed else "\n[bold red]A check failed.")
+    return steps.passed
+
+
+@dataclass
+class Steps:
+    console: Console
+    trace: Path
+    tolerance: float
+    prefill_url: str
+    decode_url: str
+    proxy_url: str
+    passed: bool = True
+
+    def hand_off(self) -> Answer:
+        self.console.print(f"\n[bold]2. Ask through the proxy about a story of {len(STORY.split())} words")
+        self.console.print(display.indented(f"[italic]{QUESTION}\n"))
+        with self.console.status("Introducing the engines to each other"):
+            ask(self.proxy_url, QUESTION, "warm-up", Answer(), max_tokens=2)
+        layers = len(layer_times(self.trace, "computed", since=0))
+        before, answer = self._loaded("handoff"), Answer()
+
+        def times() -> list[dict[int, float]]:
+            return [layer_times(self.trace, event, answer.sent_at) for event in ("computed", "received")]
+
+        def progress() -> RenderableType:
+            computed, received = times()
+            return display.progress(len(computed), len(received), layers, answer)
+
+        with Live(get_renderable=progress, console=self.console, refresh_per_second=REFRESHES_PER_SECOND):
+            ask(self.proxy_url, PROMPT, "hand-off", answer)
+
+        computed, received = times()
+        self.console.print()
+        if computed and received:
+            self.console.print(display.timeline(computed, received, self.console.width), "")
+        self._check_loaded("handoff", before, answer, "from P")
+        if computed and received:
+            finish = max(computed.values())
+            early = sum(arrival < finish for arrival in received.values())
+            tail = 1000 * (max(received.values()) - finish)
+            self._check(
+                True, f"{early} of {layers} layers arrived while P was still computing; the rest took {tail:.0f} ms."
+            )
+        return answer
+
+    def compare(self, handed_off: Answer) -> Answer:
+        self.console.print("\n[bold]3. Ask P alone, which computes everything afresh")
+        alone = self._stream(self.prefill_url, "alone")
+        self._check_same(handed_off, alone)
+        return alone
+
+    def _stream(self, url: str, salt: str) -> Answer:
+        answer, spinner = Answer(), Spinner("dots", "reading the story")
+        with Live(
+            get_renderable=lambda: display.indented(display.quoted(answer.text) if answer.text else spinner),
+            console=self.console,
+            refresh_per_second=REFRESHES_PER_SECOND,
+        ):
+            return ask(url, PROMPT, salt, answer)
+
+    def _loaded(self, path: str) -> tuple[int, int]:
+        tokens, size = (counter(self.decode_url, f"ascend_kv_{unit}_total", path=path) for unit in ("tokens", "bytes"))
+        return tokens, size
+
+    def _check_loaded(self, path: str, before: tuple[int, int], answer: Answer, source: str) -> None:
+        wait_for(lambda: self._loaded(path) != before, seconds=5)
+        tokens, size = (now - earlier for now, earlier in zip(self._loaded(path), before, strict=True))
+        self._check(
+            tokens > 0 and size > 0,
+            f"D took the KV of {tokens:,} of the prompt's {answer.prompt_tokens:,} tokens {source}: "
+            f"{size / 2**20:.1f} MiB.",
+        )
+
+    def _check_same(self, answer: Answer, alone: Answer) -> None:
+        distance = answer.distance(alone)
+        text = f"The same {len(alone.tokens)} tokens; log-probabilities differ by at most {distance:.1e}"
+        text = f"{text} (limit {self.tolerance:g})." if answer.tokens == alone.tokens else "The answers differ."
+        self._check(distance <= self.tolerance, text)
+
+    def _check(self, passed: bool, text: str) -> None:
+        self.passed &= passed
+        self.console.print(display.verdict(passed, text))
+
+
+def _fetched(model: str) -> str:
+    """Downloads once, instead of once for each engine."""
+    if os.path.isdir(model):
+        return model
+    import huggingface_hub
+
+    huggingface_hub.utils.disable_progress_bars()
+    wanted = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+    try:
+        return str(huggingface_hub.snapshot_download(model, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    except Exception as error:  # The library passes on those of its HTTP client, which differs between versions.
+        raise LaunchError(f"Cannot fetch {model}: {error}\nSet HF_ENDPOINT, or give a folder with --model.") from None

@@ -1,0 +1,130 @@
+"""Works out the commands of a deployment: its engines and their devices, a pool, and the proxy."""
+
+import argparse
+import importlib.util
+import json
+import math
+import os
+import re
+import secrets
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_ascend_kv import cpu_platform
+from vllm_ascend_kv.launch.supervisor import LaunchError, Service
+from vllm_ascend_kv.trust import SECRET_VARIABLE
+
+VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
+PROXY_DRAIN_SECONDS = 30
+
+# -P keeps a folder called vllm in the working directory, as vllm-ascend's images have, from hiding the package.
+_VLLM = (sys.executable, "-P", "-m", "vllm.entrypoints.cli.main")
+_ASCEND_KV = (sys.executable, "-P", "-m", "vllm_ascend_kv.cli")
+_FLAG_NAME = re.compile(r"^--[\w-]+")
+_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+_STORE_ROLES = {"prefill": "kv_both", "decode": "kv_consumer"}
+_PARALLEL_FLAGS = {"tensor": "-tp", "pipeline": "-pp", "data": "-dp", "prefill-context": "-pcp"}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: str
+    prefill_flags: Sequence[Sequence[str]]  # The `vllm serve` flags of each engine.
+    decode_flags: Sequence[Sequence[str]]
+    port: int
+    host: str = "127.0.0.1"
+    pool_size: str | None = None
+    npus: Sequence[str] = field(default_factory=list)  # With none, the engines run on the CPU platform.
+
+    def services(self, reserve_port: Callable[[], int]) -> list[Service]:
+        """In the order to start them. They stop in reverse, so the proxy drains while the engines still serve."""
+        pool = _pool(self.pool_size, reserve_port()) if self.pool_size else None
+        wanted = [
+            (role, index, *_read_flags(flags))
+            for role, engines in (("prefill", self.prefill_flags), ("decode", self.decode_flags))
+            for index, flags in enumerate(engines)
+        ]
+        environments = self._environments([devices for _, _, devices, _, _ in wanted])
+        engines, proxy_flags = [], []
+        for (role, index, _, kv_config, flags), env in zip(wanted, environments, strict=True):
+            port = reserve_port()
+            command = [*_VLLM, "serve", self.model, "--host", "127.0.0.1", "--port", str(port)]
+            command += ["--disable-access-log-for-endpoints", "/health,/metrics", *flags]
+            command += ["--kv-transfer-config", json.dumps(_kv_config(role, kv_config, pool))]
+            engines.append(Service(f"{role}-{index}", command, port, env=env))
+            proxy_flags += [f"--{role}", engines[-1].url]
+        command = [*_ASCEND_KV, "proxy", "--host", self.host, "--port", str(self.port), *proxy_flags]
+        proxy = Service("proxy", command, self.port, self.host, stop_seconds=PROXY_DRAIN_SECONDS + 5)
+        return [*([pool] if pool else []), *engines, proxy]
+
+    def _environments(self, devices: Sequence[int]) -> list[dict[str, str]]:
+        if not self.npus:
+            threads = max(1, len(os.sched_getaffinity(0)) // sum(devices))
+            defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(threads)}
+            env = {name: os.environ.get(name) or value for name, value in defaults.items()}
+            return [{cpu_platform.VARIABLE: os.environ.get(cpu_platform.VARIABLE) or "paged", **env} for _ in devices]
+        if sum(devices) > len(self.npus):
+            raise LaunchError(f"These engines need {sum(devices)} NPUs, but there are {len(self.npus)}.")
+        free = iter(self.npus)
+        return [{VISIBLE_DEVICES: ",".join(next(free) for _ in range(count))} for count in devices]
+
+
+def available_npus() -> list[str]:
+    """None if there are none, or if the CPU platform is asked for."""
+    if importlib.util.find_spec("vllm") is None:
+        raise LaunchError("vLLM is not installed. Install vllm-ascend-kv[ascend], or vllm-ascend-kv[cpu] to try it.")
+    if os.environ.get(cpu_platform.VARIABLE):
+        return []
+    from vllm_ascend_kv.memory.device import npu_count
+
+    count = npu_count()
+    listed = [name.strip() for name in os.environ.get(VISIBLE_DEVICES, "").split(",") if name.strip()]
+    return listed[:count] or [str(index) for index in range(count)]
+
+
+def shared_secret() -> Mapping[str, str]:
+    return {SECRET_VARIABLE: os.environ.get(SECRET_VARIABLE) or secrets.token_urlsafe(32)}
+
+
+def _pool(size: str, port: int) -> Service:
+    return Service("pool", [*_ASCEND_KV, "pool", "--port", str(port), "--size", size], port, health_route=None)
+
+
+def _read_flags(flags: Sequence[str]) -> tuple[int, dict[str, Any], list[str]]:
+    """An engine's number of devices, its --kv-transfer-config, and its other flags."""
+    flags = [_FLAG_NAME.sub(lambda name: name[0].replace("_", "-"), flag) for flag in flags]  # As vLLM does.
+    if any(flag.startswith("--kv-transfer-config.") for flag in flags):
+        raise LaunchError("Give --kv-transfer-config as one JSON object.")
+    sizes, config = (argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False) for _ in range(2))
+    for name, short in _PARALLEL_FLAGS.items():
+        sizes.add_argument(f"--{name}-parallel-size", short, type=int, default=1)
+    config.add_argument("--kv-transfer-config", type=json.loads, default={})
+    try:
+        devices = vars(sizes.parse_known_args(flags)[0]).values()
+        found, others = config.parse_known_args(flags)
+    except argparse.ArgumentError as error:
+        raise LaunchError(str(error)) from None
+    if min(devices) < 1:
+        raise LaunchError("A parallel size must be at least 1.")
+    if not isinstance(found.kv_transfer_config, dict):
+        raise LaunchError("--kv-transfer-config must be a JSON object.")
+    return math.prod(devices), found.kv_transfer_config, others
+
+
+def _kv_config(role: str, given: dict[str, Any], pool: Service | None) -> dict[str, Any]:
+    handoff = {"kv_connector": "AscendKVLayerwiseConnector", **given, "kv_role": _KV_ROLES[role]}
+    if pool is None:
+        return handoff
+    store = {
+        "kv_connector": "AscendKVStoreConnector",
+        "kv_role": _STORE_ROLES[role],
+        "kv_connector_extra_config": {"master": f"{pool.host}:{pool.port}"},
+    }
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": _KV_ROLES[role],
+        "kv_load_failure_policy": given.get("kv_load_failure_policy", "recompute"),  # So that a pool fault is a miss.
+        "kv_connector_extra_config": {"connectors": [handoff, store]},
+    }
