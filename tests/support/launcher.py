@@ -20,6 +20,7 @@ PRELOADED = (
     "vllm.entrypoints.cli.benchmark.main",
     "vllm.entrypoints.cli.run_batch",
     "vllm.v1.engine.core",
+    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors",
     "vllm_ascend_kv.cpu_platform.worker",
     "vllm.model_executor.models.qwen3",
 )

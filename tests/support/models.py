@@ -12,7 +12,6 @@ from pathlib import Path
 
 CACHE = Path(__file__).parents[2] / ".venv" / "test-models"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 VOCAB_SIZE = 49152
 
 _COMMON = {
@@ -88,8 +87,10 @@ def _build(config, seed, folder):
 
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    for file in TOKENIZER_FILES:
-        shutil.copyfile(hf_hub_download(TOKENIZER, file), folder / file)
+    shutil.copyfile(hf_hub_download(TOKENIZER, "tokenizer.json"), folder / "tokenizer.json")
+    settings = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer_config.json")).read_text())
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # vLLM copies it seconds faster than GPT2Tokenizer.
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "config.json").write_text(json.dumps(config, indent=1))
 
     generator = torch.Generator().manual_seed(seed)

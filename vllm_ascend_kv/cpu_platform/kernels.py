@@ -124,6 +124,20 @@ def post_update_cpu(
             computed[slot] += query_starts[row + 1] - query_starts[row]
 
 
+class Noise(torch.Generator):
+    """Depends on the seed and position alone, so that batching and preemption do not change a seeded answer."""
+
+    def __new__(cls, seed: int, position: int) -> "Noise":
+        return super().__new__(cls).manual_seed(hash((seed, position)))
+
+    # Model runner V1 rewinds a generator after a partial prefill, which PyTorch's CPU generator cannot do.
+    def get_offset(self) -> int:
+        return 0
+
+    def set_offset(self, offset: int) -> None:
+        pass
+
+
 def gumbel_sample_cpu(
     logits: Tensor,
     slots: Tensor,
@@ -133,11 +147,10 @@ def gumbel_sample_cpu(
     apply_temperature: bool,
     *precision: Any,
 ) -> Tensor:
-    """The noise depends on the seed and position alone, so batching and preemption do not change a seeded answer."""
     sampled = logits.argmax(-1)
     for row, slot in enumerate(slots.tolist()):
         if slot >= 0 and temperatures[slot] > 0:
-            generator = torch.Generator().manual_seed(hash((int(seeds[slot]), int(positions[row]))))
+            generator = Noise(int(seeds[slot]), int(positions[row]))
             noise = -(-torch.rand(logits.shape[1], dtype=torch.float64, generator=generator).log()).log()
             sampled[row] = (logits[row] / (temperatures[slot] if apply_temperature else 1) + noise).argmax()
     return sampled

@@ -1,18 +1,35 @@
 """vLLM's CPU platform without its compiled kernels, which the stock wheel lacks."""
 
+import sys
 from typing import Any
 
+from vllm.exceptions import VLLMValidationError
 from vllm.platforms.cpu import CpuPlatform
 
 from vllm_ascend_kv.cpu_platform import chosen_layout
 
 DEFAULT_CACHE_BYTES = 2**30
+# vLLM's CPU sampler has room for this many of each (for stop tokens, beside the model's own) and raises beyond.
+_TOKEN_LIST_LIMITS = {"allowed_token_ids": 1024, "logit_bias": 1024, "stop_token_ids": 120}
 
 
 class HostPlatform(CpuPlatform):
+    _vocab_size = sys.maxsize
+
     @classmethod
     def import_kernels(cls) -> None:
         pass
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """Drop two costs that pay off only beside an accelerator."""
+        from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+        from vllm.model_executor.models import registry
+
+        # vLLM inspects a model in a fresh interpreter to keep CUDA out of this one.
+        registry._run_in_subprocess = lambda function: function()
+        # Queue readers spin for a second after each message, on the cores that the model needs.
+        SpinCondition.__init__.__defaults__ = (0.0,)
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -36,6 +53,18 @@ class HostPlatform(CpuPlatform):
         compilation.custom_ops = ["none"]
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.HostWorker"
+        if vllm_config.model_config is not None:
+            cls._vocab_size = vllm_config.model_config.get_vocab_size()
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        """Refuse, in the API server, what would raise in the sampler and so end the engine."""
+        for name, limit in _TOKEN_LIST_LIMITS.items():
+            if len(getattr(params, name, None) or ()) > limit:
+                raise VLLMValidationError(f"The CPU platform takes at most {limit} tokens in {name}")
+        for name in (*_TOKEN_LIST_LIMITS, "logprob_token_ids"):
+            if not all(0 <= token < cls._vocab_size for token in getattr(params, name, None) or ()):
+                raise VLLMValidationError(f"{name} has a token outside the vocabulary")
 
 
 def _refuse_unsupported(config: Any) -> None:

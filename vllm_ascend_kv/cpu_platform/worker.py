@@ -13,6 +13,9 @@ from vllm_ascend_kv.cpu_platform import chosen_layout, kernels
 from vllm_ascend_kv.cpu_platform.layouts import lay_out
 from vllm_ascend_kv.cpu_platform.platform import DEFAULT_CACHE_BYTES
 
+# Activation layers look these up when they are built, even though they go on to use plain PyTorch.
+_UNUSED_KERNELS = ("gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick")
+
 
 class HostWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -21,6 +24,8 @@ class HostWorker(CPUWorker):
         torch.compiler.set_stance("force_eager")  # The sampler would otherwise run a C++ compiler mid-request.
         torch.accelerator.current_device_index = lambda: 0  # vLLM's MooncakeConnector asks for it.
         mla_attention.get_mla_prefill_backend = lambda config: dict  # Built for each MLA layer, and never used.
+        for kernel in _UNUSED_KERNELS:
+            setattr(torch.ops._C, kernel, None)
 
         if importlib.util.find_spec("vllm.v1.worker.cpu.standalone_model_runner"):
             owner, name = _patch_standalone_runner()
@@ -61,10 +66,11 @@ def _patch_standalone_runner() -> tuple[Any, str]:
 
 def _patch_runner_v1() -> tuple[Any, str]:
     """Patch vLLM 0.23's runner. Returns the place of the function that allocates the KV cache."""
-    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+    from vllm.v1.worker import cpu_worker
+
+    from vllm_ascend_kv.cpu_platform.runner_v1 import HostRunnerV1
 
     torch.ops._C.compute_slot_mapping_kernel_impl = kernels.compute_slot_mapping_v1
-    # Async scheduling copies each step's output on a stream of its own.
-    CPUModelRunner._get_or_create_async_output_copy_stream = lambda self: torch.cuda.Stream()
     torch.cuda.stream = lambda stream: stream
-    return CPUModelRunner, "initialize_kv_cache_tensors"
+    cpu_worker.CPUModelRunner = HostRunnerV1
+    return HostRunnerV1, "initialize_kv_cache_tensors"

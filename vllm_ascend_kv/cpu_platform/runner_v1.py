@@ -1,0 +1,25 @@
+"""What vLLM 0.23's CPU model runner lacks for async scheduling and for seeds."""
+
+from typing import Any
+
+import torch
+from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+from vllm_ascend_kv.cpu_platform.kernels import Noise
+
+
+class HostRunnerV1(CPUModelRunner):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        sampler = self.sampler.topk_topp_sampler
+        sampler.forward = sampler.forward_native  # The CPU variant ignores seeds unless every request has one.
+
+    def _get_or_create_async_output_copy_stream(self) -> Any:
+        return torch.cuda.Stream()  # a placeholder, by now
+
+    def _sample(self, *args: Any, **kwargs: Any) -> Any:
+        batch = self.input_batch
+        for row in batch.generators:
+            seed = self.requests[batch.req_ids[row]].sampling_params.seed
+            batch.generators[row] = Noise(seed, int(self.seq_lens[row]))
+        return super()._sample(*args, **kwargs)
