@@ -30,6 +30,7 @@ def register() -> None:
             KVConnectorFactory.register_connector(name, __name__, name)
         except ValueError:
             continue  # Plugins load several times in one process.
+    importlib.import_module(f"{__name__}.scheduling").prepare()
 
 
 def __getattr__(name: str) -> Any:

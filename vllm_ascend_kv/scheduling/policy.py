@@ -1,0 +1,100 @@
+"""Which admitted requests run in a step, and whether another may join them. No vLLM, no clock, no I/O.
+
+Requests stand in a line. Each step takes them by priority, then by their place, for as long as they fit the caps. After
+every turn the paused ones move to the front, so each reaches the head of the line, where it runs whatever its size.
+"""
+
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+OVERDUE_TURNS = 16  # A request paused for this many turns gets one, even against higher priorities.
+
+
+@dataclass(frozen=True)
+class Caps:
+    requests: int = sys.maxsize
+    context: int = sys.maxsize
+    turn_steps: int = 8
+
+
+class Demand(NamedTuple):
+    """What a request asks of a step."""
+
+    context: int
+    priority: float = 0  # lower goes first, as in vLLM
+
+
+@dataclass
+class Step:
+    """One step's share of the caps, as it fills."""
+
+    caps: Caps
+    requests: int = 0
+    context: int = 0
+    paused: set[str] = field(default_factory=set)
+    first_paused_priority: float = math.inf
+
+    def fits(self, demand: Demand) -> bool:
+        return not self.requests or (
+            self.requests < self.caps.requests and self.context + demand.context <= self.caps.context
+        )
+
+    def admits(self, demand: Demand) -> bool:
+        """Whether a waiting request may start. Paused requests of its priority come first."""
+        return demand.priority < self.first_paused_priority and self.fits(demand)
+
+    def add(self, demand: Demand) -> None:
+        self.requests += 1
+        self.context += demand.context
+
+
+class Policy:
+    def __init__(self, caps: Caps) -> None:
+        self.caps = caps
+        self._steps = 0
+        self._line: list[str] = []
+        self._paused_at: dict[str, int] = {}
+        self._overdue: set[str] = set()
+        self._next_reservation = 0
+
+    def plan(self, admitted: Mapping[str, Demand], waiting: Demand | None = None) -> Step:
+        """Choose the requests to pause. Room is left for the next `waiting` request if it outranks some of them."""
+        self._steps += 1
+        self._line = [name for name in dict.fromkeys([*self._line, *admitted]) if name in admitted]
+        if self._steps % self.caps.turn_steps == 0:
+            self._start_turn()
+        demands = {
+            name: admitted[name]._replace(priority=-math.inf) if name in self._overdue else admitted[name]
+            for name in self._line
+        }
+        if self._steps < self._next_reservation:
+            waiting = None
+
+        step, reserved = Step(self.caps), None
+        for name, demand in sorted(demands.items(), key=lambda item: item[1].priority):
+            if waiting and waiting.priority < demand.priority and not reserved and step.admits(waiting):
+                step.add(reserved := waiting)
+            if step.fits(demand):
+                step.add(demand)
+            else:
+                step.paused.add(name)
+                step.first_paused_priority = min(step.first_paused_priority, demand.priority)
+        if reserved:
+            step.requests -= 1
+            step.context -= reserved.context
+            # If vLLM cannot start it, say for lack of blocks, those it displaced must run or no block is ever freed.
+            self._next_reservation = self._steps + self.caps.turn_steps + 1
+        self._paused_at = {name: self._paused_at.get(name, self._steps) for name in step.paused}
+        return step
+
+    def note_admission(self) -> None:
+        """A waiting request started, so leaving room for the next is worth it."""
+        self._next_reservation = 0
+
+    def _start_turn(self) -> None:
+        self._line.sort(key=lambda name: name not in self._paused_at)
+        longest = OVERDUE_TURNS * self.caps.turn_steps
+        self._overdue = {name for name, since in self._paused_at.items() if self._steps - since >= longest}
