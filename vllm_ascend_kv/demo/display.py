@@ -1,9 +1,11 @@
 """What the demo draws."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
@@ -27,6 +29,14 @@ _STAGES = {
 
 def stage_named_in(line: str) -> str | None:
     return next((stage for mark, stage in _STAGES.items() if mark in line), None)
+
+
+@contextmanager
+def live(console: Console, draw: Callable[[], RenderableType]) -> Iterator[None]:
+    """Redraws while the block runs. The last picture stays, and is the only one that a pipe gets."""
+    with Live(get_renderable=draw, console=console, refresh_per_second=6, transient=True):
+        yield
+    console.print(draw())
 
 
 def indented(renderable: RenderableType) -> Padding:

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy
 from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_ascend_kv.launch.supervisor import LaunchError
 
-ANSWER_TOKENS = 40
+ANSWER_TOKENS = 64
 TIMEOUT_SECONDS = 600
 
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open  # Loopback, whatever http_proxy says.
@@ -33,7 +34,7 @@ class Answer:
         """The largest difference between log-probabilities; infinite if the tokens differ or there are none."""
         if not self.tokens or self.tokens != other.tokens:
             return float("inf")
-        return max(abs(ours - theirs) for ours, theirs in zip(self.logprobs, other.logprobs, strict=True))
+        return float(numpy.abs(numpy.subtract(self.logprobs, other.logprobs)).max())  # Unlike max(), it keeps a NaN.
 
 
 def ask(url: str, prompt: str, salt: str, answer: Answer, max_tokens: int = ANSWER_TOKENS) -> Answer:
@@ -41,6 +42,8 @@ def ask(url: str, prompt: str, salt: str, answer: Answer, max_tokens: int = ANSW
     body = {
         "messages": [{"role": "user", "content": prompt}],
         "max_tokens": max_tokens,
+        "stop": ["."],
+        "include_stop_str_in_output": True,
         "temperature": 0,
         "logprobs": True,
         "return_tokens_as_token_ids": True,

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich.console import Console, RenderableType
-from rich.live import Live
 from rich.markup import escape
 from rich.spinner import Spinner
 
@@ -21,7 +20,6 @@ PROMPT = f"{STORY}\n\n{QUESTION}"
 POOL_SIZE = None
 ENGINE_FLAGS = ("--enforce-eager", "--max-model-len=2048", "--max-num-batched-tokens=2048", "--max-num-seqs=4")
 TOLERANCES = {"float32": 1e-3, "float16": 5e-2}  # Of a log-probability. Ascend's attention has no float32.
-REFRESHES_PER_SECOND = 5
 
 
 def run(console: Console, model: str) -> bool:
@@ -47,11 +45,7 @@ def run(console: Console, model: str) -> bool:
         for service in services.values():
             runner.start(replace(service, stop_seconds=0) if not npus else service)
         spinner = Spinner("dots")
-        with Live(
-            get_renderable=lambda: display.start_up(runner.children, stages, spinner),
-            console=console,
-            refresh_per_second=REFRESHES_PER_SECOND,
-        ):
+        with display.live(console, lambda: display.start_up(runner.children, stages, spinner)):
             runner.wait_until_ready()
 
         prefill_url, decode_url, proxy_url = (services[name].url for name in ("prefill-0", "decode-0", "proxy"))
@@ -90,7 +84,7 @@ class Steps:
             computed, received = times()
             return display.progress(len(computed), len(received), layers, answer)
 
-        with Live(get_renderable=progress, console=self.console, refresh_per_second=REFRESHES_PER_SECOND):
+        with display.live(self.console, progress):
             ask(self.proxy_url, PROMPT, "hand-off", answer)
 
         computed, received = times()
@@ -115,11 +109,7 @@ class Steps:
 
     def _stream(self, url: str, salt: str) -> Answer:
         answer, spinner = Answer(), Spinner("dots", "reading the story")
-        with Live(
-            get_renderable=lambda: display.indented(display.quoted(answer.text) if answer.text else spinner),
-            console=self.console,
-            refresh_per_second=REFRESHES_PER_SECOND,
-        ):
+        with display.live(self.console, lambda: display.indented(display.quoted(answer.text) or spinner)):
             return ask(url, PROMPT, salt, answer)
 
     def _loaded(self, path: str) -> tuple[int, int]:
@@ -150,11 +140,12 @@ def _fetched(model: str) -> str:
     """Downloads once, instead of once for each engine."""
     if os.path.isdir(model):
         return model
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
-    huggingface_hub.utils.disable_progress_bars()
+    disable_progress_bars()
     wanted = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
     try:
-        return str(huggingface_hub.snapshot_download(model, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        return str(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except Exception as error:  # The library passes on those of its HTTP client, which differs between versions.
         raise LaunchError(f"Cannot fetch {model}: {error}\nSet HF_ENDPOINT, or give a folder with --model.") from None
