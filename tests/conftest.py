@@ -1,3 +1,4 @@
+import logging
 import sys
 
 import pytest
@@ -10,3 +11,12 @@ def pytest_runtest_makereport():
     if report.failed and (engines := sys.modules.get("tests.support.engines")):
         report.sections += [(f"log of {engine.url}", engine.log()[-8000:]) for engine in engines.running]
     return report
+
+
+@pytest.fixture
+def log(caplog):
+    """`caplog` for the engine's logger, which vLLM keeps from propagating."""
+    logger = logging.getLogger("vllm.ascend_kv")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)

@@ -28,6 +28,11 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def _take_completions(self, finished_request_ids: set[str]) -> Completions:
         raise NotImplementedError
 
+    def on_new_request(self, request: Any) -> None:
+        # A client can send any type here through `vllm_xargs`, and vLLM's scheduler dies of all but a dictionary.
+        if not isinstance(request.kv_transfer_params, dict):
+            request.kv_transfer_params = None
+
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         completions = self._take_completions(finished_req_ids)
         self._invalid_blocks.update(*completions.failed.values())

@@ -52,6 +52,7 @@ class AscendKVLayerwiseConnector(Connector):
         return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
 
     def on_new_request(self, request: Any) -> None:
+        super().on_new_request(request)
         self._scheduler.add(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:

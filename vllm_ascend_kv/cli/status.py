@@ -1,0 +1,56 @@
+"""`ascend-kv status`."""
+
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from vllm_ascend_kv.handoff.messages import Status
+
+
+def status(
+    addresses: Annotated[
+        list[str] | None,
+        typer.Argument(help="IP:PORT from an engine's 'KV hand-off is listening' log line. Default: all on this host."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show each engine's peers, and who holds which blocks for how long."""
+    from vllm_ascend_kv.handoff.status import ask_status, local_engines
+
+    if not (addresses := addresses or local_engines()):
+        raise SystemExit("No engine with a hand-off connector runs here. Give the IP:PORT of one elsewhere.")
+    answers = {}
+    for address in dict.fromkeys(addresses):
+        try:
+            answers[address] = ask_status(address)
+        except (OSError, ValueError) as error:
+            typer.echo(f"Error: {error}", err=True)
+    if as_json:
+        typer.echo(msgspec.json.encode(answers))
+    else:
+        for address, answer in answers.items():
+            _show(address, answer)
+    raise typer.Exit(0 if len(answers) == len(set(addresses)) else 1)
+
+
+def _show(address: str, answer: "Status") -> None:
+    console = Console(markup=False, highlight=False)
+    console.print(f"{address}  {answer.name}", style="bold")
+    for peer in answer.peers:
+        console.print(f"  {peer.role} peer {peer.address}, heard {peer.silent_seconds:.1f} s ago")
+    table = Table("Transfer", "Leg", "State", "For", "Peers", "Blocks", "Block ids")
+    for each in answer.transfers:
+        columns = each.transfer, each.role, each.state, f"{each.seconds:.1f} s", " ".join(each.peers) or "none yet"
+        table.add_row(*columns, str(len(each.blocks)), _ranges(each.blocks))
+    console.print(table if answer.transfers else "  no transfers")
+
+
+def _ranges(blocks: list[int], most: int = 8) -> str:
+    runs = [[block for _, block in run] for _, run in groupby(enumerate(sorted(blocks)), lambda at: at[1] - at[0])]
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most]]
+    return ", ".join(shown + ["..."] * (len(runs) > most))
