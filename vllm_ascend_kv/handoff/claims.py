@@ -38,6 +38,7 @@ class ClaimBook:
         self._by_request: dict[str, OpenClaim] = {}
         self._by_id: dict[str, OpenClaim] = {}
         self._next_heartbeat = 0.0
+        self._last_refused: Peer | None = None
 
     def get(self, request_id: str) -> OpenClaim | None:
         return self._by_request.get(request_id)
@@ -72,14 +73,15 @@ class ClaimBook:
         """The request is done with P, for whatever reason, and never asks again."""
         if claim := self._by_request.pop(request_id, None):
             del self._by_id[claim.id]
-            self._let_go(claim)
+            if claim.stage is not Stage.FAILED:  # A second release could use up a repeated prompt's offer.
+                self._let_go(claim)
 
     def receive(self, sender: Peer, message: Hello | Offer | OtherVersion, now: float) -> None:
         if isinstance(message, OtherVersion):
             self._refuse_version(sender, message)
         elif isinstance(message, Hello):
             claim = self._by_id.get(message.key.transfer)
-            if claim and claim.key == message.key:
+            if claim and claim.key == message.key and claim.producer in (None, sender):
                 self.found(claim, sender, now)
             else:
                 self._context.send(sender, Release(message.key, message.key.transfer))
@@ -93,19 +95,24 @@ class ClaimBook:
         ]
         for claim in affected:
             self._fail(claim, Failure("incompatible", detail))
-        if not affected:
+        if not affected and sender != self._last_refused:
             logger.error("Ignoring the engine at %s: %s", sender.address, detail)
+        self._last_refused = sender
 
     def _on_offer(self, claim: OpenClaim, offer: Offer, now: float) -> None:
         if claim.stage not in (Stage.WAITING, Stage.OFFERED):
             return
-        claim.deadline = min(now + self._context.timing.lease, claim.since + self._context.timing.patience)
+        if claim.offer and offer.offer not in ("", claim.offer):
+            return
+        claim.deadline = now + self._context.timing.lease
         if offer.state is State.UNKNOWN:
             self._miss(claim)
         elif offer.state is State.GONE:
             self._fail(claim, Failure("offer_gone", offer.reason))
         elif differences := self._differences(offer.fingerprint):
             self._fail(claim, Failure("incompatible", differences))
+        elif now > claim.since + self._context.timing.patience:
+            self._fail(claim, Failure("timeout", f"P is alive, but no load has begun in {now - claim.since:.0f} s"))
         elif offer.attempt > claim.attempt or (offer.attempt == claim.attempt and claim.stage is Stage.WAITING):
             claim.offer, claim.attempt = offer.offer, offer.attempt
             claim.stage = Stage.OFFERED if offer.state is State.ADMITTED else Stage.WAITING
@@ -118,14 +125,18 @@ class ClaimBook:
         )
 
     def tick(self, now: float) -> None:
+        timing = self._context.timing
         if renew := now >= self._next_heartbeat:
-            self._next_heartbeat = now + self._context.timing.heartbeat
+            self._next_heartbeat = now + timing.heartbeat
         for claim in self._by_id.values():
+            # A load that began late in P's silence would wait a whole lease of its own.
+            if claim.stage is Stage.OFFERED and now > claim.deadline - timing.lease * 2 / 3:
+                claim.stage = Stage.WAITING
             if claim.stage in (Stage.SEEKING, Stage.WAITING, Stage.OFFERED) and now > claim.deadline:
                 detail = "P stopped answering" if claim.producer else "P never made contact"
                 self._fail(claim, Failure("peer_silent", f"{detail}; waited {now - claim.since:.0f} s in all"))
             elif renew and claim.producer and claim.stage in (Stage.WAITING, Stage.OFFERED, Stage.LOADING):
-                self._context.send(claim.producer, Claim(claim.key, claim.id))
+                self._context.send(claim.producer, Claim(claim.key, claim.id, claim.offer))
 
     def _miss(self, claim: OpenClaim) -> None:
         claim.stage = Stage.MISSED
@@ -139,7 +150,7 @@ class ClaimBook:
 
     def _let_go(self, claim: OpenClaim) -> None:
         if claim.producer:
-            self._context.send(claim.producer, Release(claim.key, claim.id))
+            self._context.send(claim.producer, Release(claim.key, claim.id, claim.offer))
 
     def status(self, now: float) -> list[TransferStatus]:
         return [

@@ -1,11 +1,24 @@
 """One request's load on one of D's workers: read what is ready, then have P confirm that it held the blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from vllm_ascend_kv.handoff.context import Context, Failure
-from vllm_ascend_kv.handoff.messages import Check, Claim, Confirm, Key, Offer, Rank, Ready, State, Table, Watch
+from vllm_ascend_kv.handoff.messages import (
+    Check,
+    Claim,
+    Confirm,
+    Describe,
+    Key,
+    Offer,
+    Rank,
+    Ready,
+    Release,
+    State,
+    Table,
+    Watch,
+)
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.memory.routes import Planner, Route
 from vllm_ascend_kv.transport.channel import Peer
@@ -72,11 +85,11 @@ class Load:
         self.failure: Failure | None = None
         self._context, self._start_read = context, start_read
         self._attempt = order.attempt
-        self._admitted_attempt = order.attempt
+        self._admitted_attempt = -1  # P may have withdrawn the order's attempt while vLLM allocated.
         self._feeds: dict[Peer, _Feed] | None = None
         self._reads: list[Read] = []
         self._heard = {order.producer: now}
-        self._deadline = now + context.timing.patience
+        self._started = now
         self._resume_by = float("inf")
         self._checking = self._confirmed = False
         self._nbytes = 0
@@ -95,7 +108,9 @@ class Load:
     def begin(self, sources: Sequence[Source], now: float) -> None:
         self._feeds = {source.rank.peer: self._new_feed(source) for source in sources}
         self._heard.update(dict.fromkeys(self._feeds, now))
-        self.heartbeat()
+        for peer, message in self.heartbeat():
+            self._context.send(peer, message)
+        self._advance(now)  # A pipeline stage without KV has nothing to wait for.
 
     def _new_feed(self, source: Source) -> _Feed:
         return _Feed(source, dict.fromkeys(source.routes, self.order.start), [0] * len(source.rank.layout.layers))
@@ -105,6 +120,8 @@ class Load:
             self.failure = failure
             if failure is not ABORTED:
                 self._context.report(self.order.key, self.order.producer, failure)
+                # The other ranks may be waiting for layers that will never come. P now turns them away.
+                self._context.send(self.order.producer, Release(self.order.key, self.order.claim, self.order.offer))
             self._cancel_reads()
 
     def _cancel_reads(self) -> None:
@@ -136,6 +153,7 @@ class Load:
             self._admitted_attempt, self._resume_by = offer.attempt, float("inf")
         elif self._admitted_attempt < self._attempt:
             self._resume_by = min(self._resume_by, now + self._context.timing.resume)
+        self._advance(now)
 
     def _restart_if_newer(self, attempt: int) -> None:
         """Nothing read in an earlier attempt counts: its blocks may have been reused at any moment."""
@@ -176,7 +194,7 @@ class Load:
 
     def _advance(self, now: float) -> None:
         # A read of an earlier attempt could land on top of a newer one.
-        if not self._feeds or self._checking or any(read.attempt != self._attempt for read in self._reads):
+        if self._feeds is None or self._checking or any(read.attempt != self._attempt for read in self._reads):
             return
         for feed in self._feeds.values():
             if self.failure is None and sum(read.source is feed.source for read in self._reads) < READS_PER_RANK:
@@ -184,7 +202,7 @@ class Load:
         if self.failure is None and not self._reads:
             self._checking = all(min(feed.requested.values()) >= self.order.stop for feed in self._feeds.values())
             if self._checking:
-                self._context.send(self.order.producer, Check(self.order.key, self.order.claim, self._attempt))
+                self._context.send(self.order.producer, self._check())
 
     def _read_what_is_ready(self, feed: _Feed, now: float) -> None:
         limit = min(feed.table.tokens, self.order.stop)
@@ -212,24 +230,30 @@ class Load:
             self._reads.append(read)
             read.handle = self._start_read(read)
 
-    def heartbeat(self) -> None:
+    def _check(self) -> Check:
+        return Check(self.order.key, self.order.claim, self.order.offer, self._attempt)
+
+    def heartbeat(self) -> Iterator[tuple[Peer, Claim | Check | Describe | Watch]]:
+        """What to send, and to whom."""
         if self.failure or self._confirmed:
             return
-        key, claim = self.order.key, self.order.claim
-        self._context.send(
-            self.order.producer, Check(key, claim, self._attempt) if self._checking else Claim(key, claim)
-        )
+        order = self.order
+        yield order.producer, self._check() if self._checking else Claim(order.key, order.claim, order.offer)
+        if self._feeds is None:
+            yield order.producer, Describe()
         for peer in self._feeds or ():
-            self._context.send(peer, Watch(self.order.offer))
+            yield peer, Watch(order.offer)
 
     def expire(self, now: float) -> None:
         timing = self._context.timing
         peer, heard = min(self._heard.items(), key=lambda item: item[1])
         if now > heard + timing.lease:
             self.fail(Failure("peer_silent", f"nothing from {peer.address} for {timing.lease:g} s"))
+        elif self._feeds is None and now > self._started + timing.lease:
+            self.fail(Failure("peer_silent", f"P has not described its workers in {timing.lease:g} s"))
         elif now > self._resume_by:
             self.fail(Failure("preempted", f"P preempted the request and did not resume it in {timing.resume:g} s"))
-        elif now > self._deadline:
+        elif now > self._started + timing.patience:
             self.fail(Failure("timeout", f"P is alive but has not finished in {timing.patience:g} s"))
 
     def _record_success(self, now: float) -> None:

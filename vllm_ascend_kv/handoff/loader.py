@@ -24,6 +24,7 @@ class Loader:
         self._loads: dict[str, Load] = {}  # By claim.
         self._by_offer: dict[str, list[Load]] = {}
         self._producers: OrderedDict[Peer, list[Source] | Failure] = OrderedDict()
+        self._asked: set[Peer] = set()  # For their descriptions, since the last heartbeat.
         self._next_heartbeat = 0.0
 
     def start(self, order: Order, now: float) -> None:
@@ -31,7 +32,8 @@ class Loader:
         self._by_offer.setdefault(order.offer, []).append(load)
         if order.producer in self._producers:
             self._begin(load, now)
-        else:
+        elif order.producer not in self._asked:
+            self._asked.add(order.producer)
             self._context.send(order.producer, Describe())
 
     def cancel(self, claim: str) -> None:
@@ -57,15 +59,15 @@ class Loader:
         return counts
 
     def tick(self, now: float) -> None:
-        if beat := now >= self._next_heartbeat:
-            self._next_heartbeat = now + self._context.timing.heartbeat
-            for producer in {load.order.producer: None for load in self._loads.values() if load.needs_sources}:
-                self._context.send(producer, Describe())
         for load in list(self._loads.values()):
             load.expire(now)
-            if beat:
-                load.heartbeat()
             self._retire_if_ended(load)
+        if now >= self._next_heartbeat:
+            self._next_heartbeat = now + self._context.timing.heartbeat
+            self._asked.clear()
+            # Each answer to a watch goes to all the offer's loads, so equal messages are sent once.
+            for peer, message in dict.fromkeys(beat for load in self._loads.values() for beat in load.heartbeat()):
+                self._context.send(peer, message)
 
     def _on_description(self, producer: Peer, description: Description, now: float) -> None:
         waiting = [load for load in self._loads.values() if load.needs_sources and load.order.producer == producer]
@@ -78,6 +80,8 @@ class Loader:
             self._begin(load, now)
 
     def _sources(self, description: Description) -> list[Source] | Failure:
+        if len({rank.peer for rank in description.ranks}) < len(description.ranks):
+            return Failure("bad_message", "two of P's ranks have one address")
         try:
             routes = find_routes([rank.layout for rank in description.ranks], self._layout, self._spread)
         except Unsupported as error:

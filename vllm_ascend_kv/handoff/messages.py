@@ -9,11 +9,12 @@ import msgspec
 from vllm_ascend_kv.handoff.tickets import Name
 from vllm_ascend_kv.memory.layout import Index, Layout
 from vllm_ascend_kv.transport.channel import Peer
-from vllm_ascend_kv.transport.mover import Endpoint
+from vllm_ascend_kv.transport.messages import Endpoint
 
 MAX_RANKS = 256
 
 Text = Annotated[str, msgspec.Meta(max_length=4096)]
+OfferId = Annotated[str, msgspec.Meta(max_length=128)]  # Empty until P has named it.
 
 
 class Key(msgspec.Struct, frozen=True, array_like=True):
@@ -46,6 +47,7 @@ class Claim(_Message, frozen=True):
 
     key: Key
     claim: Name
+    offer: OfferId = ""
 
 
 class Offer(_Message, frozen=True):
@@ -53,7 +55,7 @@ class Offer(_Message, frozen=True):
 
     claim: Name
     state: State
-    offer: Text = ""
+    offer: OfferId = ""
     attempt: Index = 0
     fingerprint: dict[Name, Text] = {}
     reason: Text = ""
@@ -100,6 +102,7 @@ class Check(_Message, frozen=True):
 
     key: Key
     claim: Name
+    offer: Name
     attempt: Index
 
 
@@ -111,10 +114,11 @@ class Confirm(_Message, frozen=True):
 
 
 class Release(_Message, frozen=True):
-    """D's scheduler to P's: the load has ended, or none is needed."""
+    """D to P's scheduler: the load has ended or failed, or none is needed."""
 
     key: Key
     claim: Name
+    offer: OfferId = ""
 
 
 class AskStatus(_Message, frozen=True):

@@ -55,12 +55,15 @@ class OpenOffer:
     def unclaimed(self) -> int:
         return self.claims - len(self.leases) - len(self.ended)
 
+    def knows(self, claim: str) -> bool:
+        return claim in self.leases or claim in self.ended
+
 
 class OfferBook:
     def __init__(self, context: Context, fingerprint: dict[str, str]) -> None:
         self._context, self._fingerprint = context, fingerprint
         self._offers: dict[str, OpenOffer] = {}
-        self._by_key: dict[Key, list[OpenOffer]] = {}
+        self._by_key: dict[Key, dict[str, OpenOffer]] = {}  # Repeated prompts share a key, so then by id.
         self._failed: OrderedDict[Key, str] = OrderedDict()
         self._closed: list[OpenOffer] = []
         self._next_hello = 0.0
@@ -76,7 +79,7 @@ class OfferBook:
         if len(self._offers) >= MAX_OFFERS:
             return None
         offer = self._offers[request_id] = OpenOffer(request_id, key, claims, now, greet)
-        self._by_key.setdefault(key, []).append(offer)
+        self._by_key.setdefault(key, {})[offer.id] = offer
         if greet:
             self._context.send(greet, Hello(key))
         return offer
@@ -145,11 +148,14 @@ class OfferBook:
         return offer.state is State.ADMITTED and offer.attempt == attempt
 
     def _offer_for(self, message: Claim | Check | Release) -> OpenOffer | None:
-        """Repeated prompts share a key. A claim stays with its offer, and a `Check` never takes up a new one."""
-        offers = self._by_key.get(message.key, [])
-        known = [offer for offer in offers if message.claim in offer.leases or message.claim in offer.ended]
-        vacant = [] if isinstance(message, Check) else [offer for offer in offers if offer.unclaimed > 0]
-        return next(iter(known + vacant), None)
+        """A claim that names its offer never takes up another, whose blocks would vouch for those of the first."""
+        offers = self._by_key.get(message.key, {})
+        if message.offer:
+            named = offers.get(message.offer)
+            return named if named and named.knows(message.claim) else None
+        known = (offer for offer in offers.values() if offer.knows(message.claim))
+        vacant = (offer for offer in offers.values() if offer.unclaimed > 0)
+        return next(known, None) or next(vacant, None)
 
     def tick(self, now: float) -> None:
         timing, say_hello = self._context.timing, now >= self._next_hello
@@ -185,7 +191,7 @@ class OfferBook:
 
     def _close(self, offer: OpenOffer, reason: str = "") -> None:
         del self._offers[offer.request_id]
-        self._by_key[offer.key].remove(offer)
+        del self._by_key[offer.key][offer.id]
         if not self._by_key[offer.key]:
             del self._by_key[offer.key]
         self._closed.append(offer)
