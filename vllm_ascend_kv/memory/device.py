@@ -83,6 +83,10 @@ class Npu(Device):
         self.allocations: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._side_stream = self._api.Stream(self.index)
 
+    @property
+    def name(self) -> str:
+        return str(self._api.get_device_name(self.index))
+
     def enter_thread(self) -> None:
         self._api.set_device(self.index)
 
@@ -109,6 +113,9 @@ class Npu(Device):
     def _free_host(self, address: int) -> None:
         self.enter_thread()  # Garbage is collected on any thread.
         self.acl.free_host(address)
+
+    def hccl_backend(self) -> Any:
+        return importlib.import_module("torch_npu._C._distributed_c10d").ProcessGroupHCCL
 
     @contextmanager
     def side_stream(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ascend_kv.memory.plan import Plan, Repeat
+from vllm_ascend_kv.memory.plan import Int64Array, Plan, Repeat
 
 
 class Batch(NamedTuple):
@@ -37,16 +37,17 @@ def joined(plans: Sequence[Plan]) -> list[Plan]:
     return [plan for plan in result if len(plan)]
 
 
-def split_entries(plan: Plan, limit: int) -> Plan:
-    """The same bytes in the same order, in entries of at most `limit` bytes."""
+def split_entries(plan: Plan, limit: int | Int64Array) -> Plan:
+    """The same bytes in order, in entries of at most `limit` bytes. Without repeats, each entry may have its own."""
     while plan.repeats and int(plan.length[0]) * plan.runs_per_entry > limit:
         outer, steps = plan.repeats[0], np.arange(plan.repeats[0].count)
         source = np.add.outer(plan.source, steps * outer.source_stride).ravel()
         target = np.add.outer(plan.target, steps * outer.target_stride).ravel()
         plan = Plan(source, target, plan.length.repeat(outer.count), plan.repeats[1:])
-    if plan.length.max() <= limit:
+    if (plan.length <= limit).all():
         return plan
     parts = -(-plan.length // limit)
+    limit = np.broadcast_to(limit, len(plan)).repeat(parts)
     offsets = (np.arange(parts.sum()) - (np.cumsum(parts) - parts).repeat(parts)) * limit
     length = np.minimum(plan.length.repeat(parts) - offsets, limit)
     return Plan(plan.source.repeat(parts) + offsets, plan.target.repeat(parts) + offsets, length)

@@ -111,7 +111,7 @@ class Reader:
             except Exception as error:
                 self.stop(error if isinstance(error, ReadError) else ReadError("transport", repr(error)))
         if self._connecting is not None:
-            self._connecting.add_done_callback(lambda link: link.exception() or link.result().close())
+            self._connecting.add_done_callback(_close_link)
 
     @property
     def has_mail(self) -> bool:
@@ -322,6 +322,11 @@ class Reader:
         if ended and not read.landing and read in self._reads:
             self._reads.remove(read)
             read.report()
+
+
+def _close_link(link: "Future[Link]") -> None:
+    if link.exception() is None:
+        link.result().close()
 
 
 def _nothing() -> None:
