@@ -69,7 +69,7 @@ class HandoffOptions(Options, frozen=True, kw_only=True):
     staging_size: Size = Size(64 << 20)
     verify: bool = False
     lease_seconds: Seconds = 10.0
-    offer_seconds: Seconds = 30.0
+    offer_seconds: Seconds = 20.0
     metaservers: tuple[str, ...] | None = None
     trace_file: str | None = None
 
@@ -104,6 +104,52 @@ class HandoffOptions(Options, frozen=True, kw_only=True):
         if not match or not 0 < int(match[1]) <= int(match[2]) < 65536:
             raise ValueError(f"'ports' must be a range such as '28000-28099', not {self.ports!r}")
         return range(int(match[1]), int(match[2]) + 1)
+
+
+class StoreOptions(Options, frozen=True, kw_only=True):
+    host_size: Size = Size(4 << 30)
+    master: str | None = None
+    segment_size: Size | None = None
+    load: bool | None = None  # These two follow `kv_role` unless they are set.
+    save: bool | None = None
+    save_decode_cache: bool = False
+    restore: bool = True
+    load_async: bool = True
+    use_layerwise: bool = False
+    lookup_seconds: Seconds = 0.5
+    fetch_seconds: Seconds = 3.0
+
+    RENAMED: ClassVar[dict[str, str]] = {
+        "enable_lookup": "load",
+        "consumer_is_to_load": "load",
+        "consumer_is_to_put": "save",
+    }
+    UNNEEDED: ClassVar[dict[str, str]] = {
+        **Options.UNNEEDED,
+        **dict.fromkeys(
+            ("lookup_rpc_port", "mooncake_rpc_port", "use_scheduler_lookup", "lookup_async"),
+            "the scheduler asks the pool itself, on a thread",
+        ),
+        **dict.fromkeys(
+            ("prefill_pp_size", "prefill_pp_layer_partition", "store_tp_size"),
+            "engines of any TP and PP share the pool's entries",
+        ),
+        **dict.fromkeys(
+            ("layerwise_prefetch_layers", "layerwise_max_transfer_blocks", "layerwise_max_transfer_bytes"),
+            "layers are loaded from host memory, as far ahead as they can be",
+        ),
+        "backend": "the pool is always a Mooncake Store",
+        "discard_partial_chunks": "only full blocks are stored",
+        "qos_priority": HandoffOptions.UNNEEDED["qos_priority"],
+    }
+    REFUSED: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("layerwise_num_shared_buffers", "layerwise_independent_layers"), "every layer keeps its own KV cache"
+    )
+
+    @classmethod
+    def translate(cls, given: dict[str, Any]) -> None:
+        if str(given.get("backend", "mooncake")).lower() != "mooncake":
+            raise OptionError(f"option 'backend' cannot be {given['backend']!r}: the pool is always a Mooncake Store")
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)

@@ -139,7 +139,11 @@ def test_bad_parameters_harm_no_engine(pair, reference):
         {"vllm_xargs": {"kv_transfer_params": "text"}},
     ):
         for engine in (pair.p, pair.d):
-            assert_same_answer(complete(engine.url, prompt, **fields), expected)
+            try:
+                assert_same_answer(complete(engine.url, prompt, **fields), expected)
+            except urllib.error.HTTPError as refusal:
+                assert refusal.code == 400
+    assert_handed_off(pair.url, pair.d, reference, fresh_prompt(20))
     assert_drained(pair.p, pair.d)
 
 

@@ -11,7 +11,7 @@ from tests.support.engines import post
 
 class Metaserver:
     def __init__(self, prefill_url, decode_url):
-        self._prefill_url, self._decode_url = prefill_url, decode_url
+        self._prefill_url, self.decode_url = prefill_url, decode_url
         self._requests, self._lock = {}, threading.Lock()
         router = self
 
@@ -40,7 +40,7 @@ class Metaserver:
         self._requests.update({f"cmpl-{request_id}-{index}": entry for index in range(children)})
         params = {"do_remote_prefill": True, "do_remote_decode": False, "metaserver": f"{self.url}/v1/metaserver"}
         leg = {**body, "kv_transfer_params": params}
-        return 200, post(f"{self._decode_url}/v1/completions", leg, {"X-Request-Id": request_id})
+        return 200, post(f"{self.decode_url}/v1/completions", leg, {"X-Request-Id": request_id})
 
     def _prefill(self, params):
         if (entry := self._requests.get(params["request_id"])) is None:

@@ -18,7 +18,5 @@ class Tampered(AscendKVLayerwiseConnector):
         if fault == "wait for D before the last layer" and ".2." in layer_name:
             while Path(self._options.trace_file).read_text().count("received") < 3 and time.monotonic() < deadline:
                 time.sleep(0.01)
-        if fault == "stop after two layers" and ".1." in layer_name:
-            switch.write_text("stopped")
-            while switch.read_text() == "stopped":
-                time.sleep(0.01)
+        if fault == "crawl":
+            time.sleep(0.1)

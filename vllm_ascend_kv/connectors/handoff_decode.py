@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vllm_ascend_kv.connectors.handoff_scheduler import Station
 
 # Our proxy watches P's health itself, so while it says to wait, P is only slow.
-PROXY_PATIENCE_FACTOR = 10
+PROXY_PATIENCE_FACTOR = 30
 
 
 class DecodeSide:

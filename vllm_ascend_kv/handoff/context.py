@@ -19,7 +19,7 @@ class Failure(NamedTuple):
 @dataclass(frozen=True)
 class Timing:
     lease: float = 10.0  # A peer that is silent for this long counts as dead.
-    offer: float = 30.0  # How long one side waits for the other's first word.
+    offer: float = 20.0  # How long one side waits for the other's first word.
     patience: float = 3600.0  # Ends even a wait that a live peer keeps renewing.
 
     @property
