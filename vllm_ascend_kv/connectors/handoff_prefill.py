@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Prefill:
+    request: Any
     offer: OpenOffer
     tokens: int  # What D can claim: the prompt less its last token.
     returns_ticket: bool
@@ -58,7 +59,7 @@ class PrefillSide:
         offer = self.book.add(request.request_id, key, claims, time.monotonic(), greet)
         if offer is None:
             raise ValueError("too many offers are open")
-        self._prefills[request.request_id] = _Prefill(offer, tokens, not leg.invitation and not leg.tickets)
+        self._prefills[request.request_id] = _Prefill(request, offer, tokens, not leg.invitation and not leg.tickets)
         if tokens and any(group.recurrent for group in station.groups):
             compat.drop_last_prompt_token(request)
         if leg.invitation:
@@ -86,8 +87,9 @@ class PrefillSide:
                 self._count_held(-len(offer.held))
         if not self._prefills:
             return
-        for request_id in output.preempted_req_ids or ():
-            if prefill := self._prefills.get(request_id):
+        for request_id, prefill in self._prefills.items():
+            # Not `preempted_req_ids`: on vLLM 0.23 it leaves out the requests that a cache reset preempts.
+            while prefill.offer.attempt < prefill.request.num_preemptions and self.book.get(request_id):
                 self.book.withdraw(request_id)
                 self._unschedule(prefill)
         for scheduled in compat.scheduled_requests(output):

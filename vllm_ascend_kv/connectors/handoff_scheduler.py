@@ -130,12 +130,10 @@ class HandoffScheduler:
             self._note_peer(sender, message, now)
 
     def _note_peer(self, sender: Peer, message: messages.Message | OtherVersion, now: float) -> None:
-        """Counts schedulers only. D's workers send claims too, but never the first one and never a release."""
+        """Counts schedulers only. D's workers send claims too, but never the first one."""
         if isinstance(message, messages.Offer):
             peer = "prefill", sender.address
-        elif isinstance(message, messages.Release) or (
-            isinstance(message, messages.Claim) and self._prefill.book.claimant(message) == sender
-        ):
+        elif isinstance(message, messages.Claim) and self._prefill.book.claimant(message) == sender:
             peer = "decode", sender.address
         else:
             return
