@@ -18,6 +18,8 @@ from tests.support.engines import Engine, assert_same_answer, complete, random_p
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for /v1/completions.
+
 SECRET = {"ASCEND_KV_SECRET": "a test's secret"}
 BLOCK = 16
 SHORT_CONTEXT = 512

@@ -17,6 +17,12 @@ def sum_of_samples(exposition, name, **labels):
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
+def metric_at(url, name, **labels):
+    """The sum of the samples with this full name and these labels."""
+    with urllib.request.urlopen(f"{url}/metrics", timeout=60) as response:
+        return sum_of_samples(response.read().decode(), name, **labels)
+
+
 class Proxy:
     """`with Proxy([p.url], [d.url]) as proxy:`. It is entered once it listens, whatever the engines' health."""
 
@@ -49,6 +55,4 @@ class Proxy:
         return os.pread(self._log.fileno(), 2**24, 0).decode(errors="replace")
 
     def metric(self, name, **labels):
-        """The sum of the samples with this full name and these labels."""
-        with urllib.request.urlopen(f"{self.url}/metrics", timeout=60) as response:
-            return sum_of_samples(response.read().decode(), name, **labels)
+        return metric_at(self.url, name, **labels)

@@ -2,7 +2,7 @@
 
 import typer
 
-from vllm_ascend_kv.cli import demo, doctor, proxy, status, up
+from vllm_ascend_kv.cli import demo, doctor, pool, proxy, status, up
 
 app = typer.Typer(
     help="KV-cache connectors for vLLM on Ascend NPUs.",
@@ -20,6 +20,7 @@ def _require_a_subcommand() -> None:
 app.command()(demo.demo)
 app.command(context_settings=up.PASS_UNKNOWN_FLAGS)(up.up)
 app.command()(proxy.proxy)
+app.add_typer(pool.app, name="pool")
 app.command()(status.status)
 app.command()(doctor.doctor)
 
