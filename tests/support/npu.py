@@ -102,6 +102,9 @@ class StandInNpu:
     def device_count(self):
         return 8
 
+    def get_device_name(self, index):
+        return "Ascend stand-in"
+
     def set_device(self, index):
         self.acl.library.aclrtSetDevice(index)
 

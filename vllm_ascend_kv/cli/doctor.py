@@ -1,0 +1,65 @@
+"""`ascend-kv doctor`."""
+
+import itertools
+from typing import Annotated
+
+import typer
+
+
+def doctor(
+    kv_transfer_config: Annotated[str | None, typer.Option(metavar="JSON", help="As given to vllm serve.")] = None,
+    additional_config: Annotated[str | None, typer.Option(metavar="JSON", help="As given to vllm serve.")] = None,
+    listen: Annotated[bool, typer.Option("--listen", help="Serve a test pattern to one doctor with --peer.")] = False,
+    peer: Annotated[
+        str | None, typer.Option(metavar="IP:PORT", help="Read that doctor's pattern through every transport.")
+    ] = None,
+    host: Annotated[
+        str | None,
+        typer.Option(metavar="IP", help="This host's address.", show_default="loopback, or the route to --peer"),
+    ] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port of --listen.", show_default="a free one")] = 0,
+    device: Annotated[int, typer.Option(min=0, help="The NPU to test.")] = 0,
+    timeout: Annotated[float, typer.Option(min=0.001, max=86400, help="Seconds that one check may take.")] = 180,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a report to attach to a bug.")] = False,
+) -> None:
+    """Check this host, a configuration and the path to a peer. Exits with 1 if there is a problem."""
+    import msgspec
+    from rich.console import Console
+
+    from vllm_ascend_kv.config import HandoffOptions
+    from vllm_ascend_kv.doctor import report
+    from vllm_ascend_kv.doctor.configuration import Configuration
+    from vllm_ascend_kv.doctor.installation import installed_versions
+    from vllm_ascend_kv.doctor.pairing import Pairing, address_towards
+
+    if listen and peer:
+        raise typer.BadParameter("give --listen on one host and --peer on the other")
+    versions = installed_versions()
+    config = Configuration(kv_transfer_config, "vllm-ascend" in versions)
+    try:
+        route = address_towards(peer) if peer else "127.0.0.1"
+    except (OSError, ValueError) as error:
+        raise typer.BadParameter(str(error), param_hint="--peer") from None
+    checks = [report.examine(versions, config, additional_config, device, timeout)]
+    if listen or peer:
+        try:
+            address = HandoffOptions(host=host or config.handoff.host).address(route)
+        except ValueError:
+            raise typer.BadParameter(
+                "give an address of this host that the peer can reach", param_hint="--host"
+            ) from None
+        pairing = Pairing(config.handoff, address, device, timeout)
+        checks.append(pairing.read_from(peer) if peer else pairing.listen(port, _say_how_to_connect))
+
+    console, findings = Console(stderr=as_json), []
+    for finding in itertools.chain(*checks):
+        report.show(console, finding)
+        findings.append(finding)
+    if as_json:
+        document = {"versions": versions, "environment": report.environment(), "findings": findings}
+        typer.echo(msgspec.json.format(msgspec.json.encode(document)))
+    raise typer.Exit(int(any(finding.status == "problem" for finding in findings)))
+
+
+def _say_how_to_connect(address: str) -> None:
+    typer.echo(f"Listening. On the other host run: ascend-kv doctor --peer {address}", err=True)

@@ -1,0 +1,1 @@
+"""`ascend-kv doctor`: checks a host, a configuration and the path to a peer."""

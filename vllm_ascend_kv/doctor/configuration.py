@@ -1,0 +1,148 @@
+"""Checks the JSON given to `vllm serve`, with the parsers that the connectors use."""
+
+import difflib
+import json
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+from typing import Any
+
+import msgspec
+
+from vllm_ascend_kv import _CONNECTORS, _VLLM_ASCEND_NAMES
+from vllm_ascend_kv.config import HandoffOptions, OptionError, StoreOptions, logger, parse_options
+from vllm_ascend_kv.doctor.findings import Finding
+from vllm_ascend_kv.store.settings import pool_settings, split_master
+
+TOPIC = "configuration"
+ROLES = ("kv_producer", "kv_consumer", "kv_both")
+NAMES = {**_CONNECTORS, **_VLLM_ASCEND_NAMES}
+# Keys of --additional-config for which vllm-ascend 0.23 or 0.35 overwrites --scheduler-cls.
+SCHEDULER_SWITCHES = (
+    "recompute_scheduler_enable",
+    "decoder_append_prefill_enable",
+    "SLO_limits_for_dynamic_batch",
+    "profiling_chunk_config",
+    "dyntra_lb_config",
+    "batch_job_sched_config",
+    "short_request_first_config",
+)
+
+
+class _TransferConfig(msgspec.Struct):
+    kv_connector: str
+    kv_role: str | None = None
+    kv_connector_module_path: str | None = None
+    kv_connector_extra_config: dict[str, Any] = {}
+
+
+class Configuration:
+    """What a --kv-transfer-config means. `handoff` holds the options of its hand-off connector, if it has one."""
+
+    def __init__(self, text: str | None, has_vllm_ascend: bool) -> None:
+        self.handoff = HandoffOptions()
+        self.findings: list[Finding] = []
+        self._has_vllm_ascend = has_vllm_ascend
+        if text is not None:
+            with self._reporting("--kv-transfer-config"):
+                self._check(json.loads(text))
+
+    @contextmanager
+    def _reporting(self, subject: str) -> Iterator[None]:
+        """Turn what would stop an engine into a problem, and what it would log into notes."""
+        log = BufferingHandler(capacity=1000)
+        logger.addHandler(log)
+        try:
+            yield
+        except (ValueError, msgspec.ValidationError) as error:
+            self._add("problem", f"{subject}: {error}", "Correct it, or the engine will not start.")
+        finally:
+            logger.removeHandler(log)
+            notes = [record.getMessage() for record in log.buffer if record.levelno >= logging.WARNING]
+            self.findings += [note for text in notes if (note := Finding("note", TOPIC, text)) not in self.findings]
+
+    def _add(self, status: Any, summary: str, remedy: str = "") -> None:
+        self.findings.append(Finding(status, TOPIC, summary, remedy))
+
+    def _check(self, given: Any) -> None:
+        config = msgspec.convert(given, _TransferConfig)
+        name, extra, role = config.kv_connector, config.kv_connector_extra_config, config.kv_role
+        for key in given.keys() - set(config.__struct_fields__):
+            if nearest := difflib.get_close_matches(key, config.__struct_fields__, n=1, cutoff=0.8):
+                raise OptionError(f"unknown key {key!r}; did you mean {nearest[0]!r}?")
+            if key in HandoffOptions.__struct_fields__ + StoreOptions.__struct_fields__:
+                raise OptionError(f"{key!r} belongs in 'kv_connector_extra_config'")
+        if role not in ROLES:
+            raise OptionError(f"'kv_role' must be one of {', '.join(ROLES)}, not {role!r}")
+        if name == "MultiConnector":
+            for child in msgspec.convert(extra.get("connectors"), list[Any]):
+                with self._reporting("A connector of MultiConnector"):
+                    self._check(child)
+        elif self._is_ours(config):
+            with self._reporting(name):
+                self._check_options(name, extra)
+
+    def _is_ours(self, config: _TransferConfig) -> bool:
+        name, module = config.kv_connector, config.kv_connector_module_path
+        if name not in NAMES:
+            nearest = difflib.get_close_matches(name, NAMES, n=1, cutoff=0)[0]
+            status = "problem" if module == "vllm_ascend_kv" or name.lower().startswith("ascendkv") else "warning"
+            self._add(status, f"{name} is not a connector of this package.", f"The nearest one is {nearest}.")
+        elif module not in (None, "vllm_ascend_kv") or (
+            not module and self._has_vllm_ascend and name not in _CONNECTORS
+        ):
+            summary = f"This selects the {name} of {module or 'vllm-ascend'}."
+            self._add("warning", summary, 'For this package\'s, set "kv_connector_module_path": "vllm_ascend_kv".')
+        else:
+            return True
+        return False
+
+    def _check_options(self, name: str, extra: dict[str, Any]) -> None:
+        if NAMES[name] == "connectors.store":
+            if pool := pool_settings(parse_options(StoreOptions, extra)):
+                self._check_master(pool.master_server_address)
+        else:
+            defaults = {"transport": "datadist"} if name == "LLMDataDistCMgrConnector" else {}
+            self.handoff = parse_options(HandoffOptions, {**defaults, **extra})
+        self._add("ok", f"The options of {name} are valid.")
+        if self._has_vllm_ascend and extra.keys() & {"prefill", "decode"}:
+            summary = "vllm-ascend refuses 'prefill' and 'decode' sizes that do not match, or do not divide evenly."
+            self._add("warning", summary, "Remove both keys.")
+
+    def _check_master(self, address: str) -> None:
+        try:
+            socket.create_connection(split_master(address), timeout=3).close()
+        except OSError as error:
+            summary = f"The pool's master at {address} does not answer, so every pool lookup would miss: {error}"
+            self._add("warning", summary, "Start mooncake_master there, or correct its address.")
+        else:
+            self._add("ok", f"The pool's master at {address} accepts connections.")
+
+
+def check_scheduler(additional_config: str | None, has_vllm_ascend: bool) -> Iterator[Finding]:
+    """vllm-ascend replaces the scheduler class without a word."""
+    flag = "--scheduler-cls vllm_ascend_kv.PausingScheduler"
+    if additional_config is None:
+        if has_vllm_ascend:
+            summary = f"Some settings of vllm-ascend replace {flag}."
+            yield Finding("note", "scheduler", summary, "Pass --additional-config to check yours.")
+        return
+    try:
+        given = msgspec.json.decode(additional_config, type=dict[str, Any])
+        given |= msgspec.convert(given.get("scheduler_config") or {}, dict[str, Any])
+    except msgspec.MsgspecError as error:
+        yield Finding("problem", "scheduler", f"--additional-config: {error}", "Give it as one JSON object.")
+        return
+    switches = [name for name in SCHEDULER_SWITCHES if _is_on(given.get(name))]
+    for name in switches:
+        remedy = f"To pause and resume requests, remove {name} from --additional-config."
+        yield Finding("warning", "scheduler", f"With {name}, vllm-ascend can replace {flag} with its own.", remedy)
+    if not switches:
+        yield Finding("ok", "scheduler", f"vllm-ascend keeps {flag}.")
+
+
+def _is_on(value: Any) -> bool:
+    value = value.get("enabled") if isinstance(value, dict) else value
+    return str(value).lower() not in ("none", "false", "0", "-1")

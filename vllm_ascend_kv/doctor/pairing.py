@@ -1,0 +1,153 @@
+"""Two doctors try each transport. The one that listens plays prefill; the other reads from it, as decode would."""
+
+import importlib.util
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+import zmq
+
+from vllm_ascend_kv.config import HandoffOptions
+from vllm_ascend_kv.doctor.findings import Finding
+from vllm_ascend_kv.doctor.installation import REPORT_A_BUG
+from vllm_ascend_kv.doctor.isolation import CLOSE_SECONDS, CheckFailed, isolated
+from vllm_ascend_kv.memory.layout import Address
+from vllm_ascend_kv.transport.channel import Codec, Peer, join_address, split_address
+from vllm_ascend_kv.transport.messages import Endpoint
+from vllm_ascend_kv.trust import Trust
+
+GREETING_SECONDS = 10.0
+# For each transport, the module that it needs and what to look at when it fails.
+TRANSPORTS = {
+    "mooncake": ("mooncake", "Open ports 15000-17000, and 20000-21600 on NPUs, both ways, and check hccn.conf."),
+    "hccl": ("torch", "Set HCCL_IF_IP (GLOO_SOCKET_IFNAME on a CPU), open ports 60000-60015 and check hccn.conf."),
+    "datadist": ("llm_datadist", "Open the range of the option 'ports' both ways, and check hccn.conf."),
+}
+
+
+class Ask(msgspec.Struct, tag=True):
+    what: Literal["hello", "mooncake", "hccl", "datadist", "bye"]
+
+
+class Answer(msgspec.Struct, tag=True):
+    served: tuple[Endpoint, Address] | None = None
+    error: str = ""
+    is_installed: bool = True
+
+
+@dataclass(frozen=True)
+class Pairing:
+    options: HandoffOptions
+    host: str
+    device: int
+    timeout: float
+
+    def listen(self, port: int, on_ready: Callable[[str], None]) -> Iterator[Finding]:
+        """Serve one peer until it has finished."""
+        with _socket(zmq.REP, self.host) as inbox, ExitStack() as serving:
+            try:
+                inbox.bind(f"tcp://{join_address(self.host, port)}")
+            except zmq.ZMQError as error:
+                remedy = "Give --host an address of this host, and --port a free port."
+                yield Finding("problem", "peer", f"Cannot listen: {error}", remedy)
+                return
+            address = inbox.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+            on_ready(address)
+            codec, what = Codec(Ask, Peer(address), Trust.from_environment()), None
+            while what != "bye":
+                try:
+                    what = _decode(codec, inbox.recv_multipart()[0], Ask).what
+                except ValueError as error:
+                    answer = Answer(error=f"it refused our message: {error}")
+                else:
+                    serving.close()
+                    answer = self._serve(what, serving) if what in TRANSPORTS else Answer()
+                    if what in TRANSPORTS and not answer.served:
+                        yield self._failure(what, answer, "here")
+                inbox.send(codec.encode(Peer(address), answer))
+        yield Finding("ok", "peer", "The peer has finished; its report has the results.")
+
+    def _serve(self, transport: str, serving: ExitStack) -> Answer:
+        if not _is_installed(transport):
+            return Answer(is_installed=False)
+        try:
+            return Answer(serving.enter_context(self._run("serve", transport)))
+        except CheckFailed as error:
+            return Answer(error=str(error))
+
+    def read_from(self, address: str) -> Iterator[Finding]:
+        codec = Codec(Answer, Peer(address), Trust.from_environment())
+        with _socket(zmq.REQ, self.host) as outbox:
+            outbox.connect(f"tcp://{join_address(*split_address(address))}")
+
+            def ask(what: Any, seconds: float) -> Answer:
+                outbox.send(codec.encode(Peer(address), Ask(what)))
+                if not outbox.poll(int(seconds * 1000)):
+                    raise TimeoutError(f"no answer within {seconds:g} s")
+                return _decode(codec, outbox.recv_multipart()[0], Answer)
+
+            try:
+                if refusal := ask("hello", min(GREETING_SECONDS, self.timeout)).error:
+                    raise ValueError(refusal)
+                for transport in TRANSPORTS:
+                    if _is_installed(transport):
+                        yield self._read(transport, ask(transport, self.timeout + 2 * CLOSE_SECONDS))
+                    else:
+                        yield self._failure(transport, Answer(is_installed=False), "here")
+                with suppress(TimeoutError):
+                    ask("bye", 2 * CLOSE_SECONDS)
+            except (TimeoutError, ValueError) as error:
+                remedy = "Run `ascend-kv doctor --listen --host IP` there, with the same release and ASCEND_KV_SECRET."
+                yield Finding("problem", "peer", f"{address}: {error}", remedy)
+
+    def _read(self, transport: str, answer: Answer) -> Finding:
+        if not answer.served:
+            return self._failure(transport, answer, "on the peer")
+        try:
+            with self._run("read", transport, *answer.served) as speeds:
+                return Finding("ok", transport, "Verified reading from the peer.", gb_per_second=speeds)
+        except CheckFailed as error:
+            if str(error).startswith("WrongBytes"):
+                return Finding("problem", transport, str(error), REPORT_A_BUG)
+            return self._failure(transport, Answer(error=str(error)), "here")
+
+    def _run(self, role: str, transport: str, *arguments: Any) -> Any:
+        options = msgspec.structs.replace(self.options, transport=transport)
+        check = f"vllm_ascend_kv.doctor.pattern:{role}"
+        return isolated(self.timeout, check, options, self.host, self.device, *arguments)
+
+    def _failure(self, transport: str, answer: Answer, where: str) -> Finding:
+        """Only the configured transport has to work."""
+        is_needed, (module, remedy) = transport == self.options.transport, TRANSPORTS[transport]
+        if answer.is_installed:
+            return Finding("problem" if is_needed else "warning", transport, f"Failed {where}: {answer.error}", remedy)
+        summary = f"Not tried: {module} is not installed {where}."
+        return Finding("problem" if is_needed else "note", transport, summary, f"To use it, install {module}.")
+
+
+def address_towards(peer: str) -> str:
+    """This end of the route to IP:PORT. Nothing is sent."""
+    host, port = split_address(peer)
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))
+        return str(probe.getsockname()[0])
+
+
+def _is_installed(transport: str) -> bool:
+    return importlib.util.find_spec(TRANSPORTS[transport][0]) is not None
+
+
+def _decode(codec: Codec, frame: bytes, kind: Any) -> Any:
+    if not isinstance(message := codec.decode(frame)[1], kind):
+        raise ValueError("the two doctors are of different releases")
+    return message
+
+
+@contextmanager
+def _socket(kind: int, host: str) -> Iterator[zmq.Socket]:
+    with zmq.Context() as context, context.socket(kind) as opened:
+        opened.ipv6, opened.linger, opened.maxmsgsize = ":" in host, 500, 1 << 20
+        yield opened
