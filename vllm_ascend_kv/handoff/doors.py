@@ -5,9 +5,12 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from vllm_ascend_kv.handoff.tickets import MAX_CLAIMS, Invitation, Ticket, Url
+from vllm_ascend_kv.handoff.tickets import Invitation, Ticket, Url
 from vllm_ascend_kv.transport.channel import Peer
 from vllm_ascend_kv.trust import Trust
+
+# Each of a batch's requests brings all its tickets, and the scheduler checks every one.
+MAX_BATCH = 1024
 
 
 class _ChildParams(msgspec.Struct):
@@ -22,7 +25,7 @@ class _Params(_ChildParams):
     invitation: Invitation | None = None
     metaserver: Url | None = None
     prefill_failed: Annotated[str, msgspec.Meta(max_length=500)] | None = None
-    batch_kv_transfer_params: Annotated[dict[str, _ChildParams], msgspec.Meta(max_length=MAX_CLAIMS)] | None = None
+    batch_kv_transfer_params: Annotated[dict[str, _ChildParams], msgspec.Meta(max_length=MAX_BATCH)] | None = None
 
 
 class Leg(NamedTuple):

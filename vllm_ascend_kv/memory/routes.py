@@ -61,6 +61,8 @@ def find_routes(sources: Sequence[Layout], target: Layout, spread: int = 0) -> l
             if not (replicas := holders[layer.name].get(shard)):
                 raise Unsupported(f"shard {shard} of layer {layer.name} is missing at the source")
             rank, position = replicas[spread % len(replicas)]
+            if sources[rank].layers[position].shards != shards:
+                raise Unsupported(f"the source's ranks disagree about how layer {layer.name} is sharded")
             for addresses, geometry in _layer_moves(sources[rank], sources[rank].layers[position], target, layer):
                 _append(routes, Route(rank, position, target_position, *addresses, geometry))
     return routes
@@ -86,6 +88,8 @@ def _layer_moves(
         require_equal("the cache dtype or encoding", theirs.encoding, ours.encoding)
         require_equal("the number of KV heads", theirs.heads.count * source.shards, ours.heads.count * target.shards)
         require_equal("the head size", theirs.tiles.count * theirs.width, ours.tiles.count * ours.width)
+        if theirs.tiles.count > 1 and ours.tiles.count > 1:
+            require_equal("the tile width", theirs.width, ours.width)
         if not target_group.recurrent:
             require_equal("tokens per row", theirs.tokens / theirs.rows.count, ours.tokens / ours.rows.count)
         if source_group.block_size % theirs.tokens or max(theirs.width, ours.width) % min(theirs.width, ours.width):

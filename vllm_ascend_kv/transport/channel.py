@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import re
 import secrets
 import threading
 import time
@@ -32,7 +33,8 @@ def join_address(host: str, port: int) -> str:
 def split_address(address: str) -> tuple[str, int]:
     """Only numeric hosts pass: a name lookup would stall every connection of the process."""
     host, _, port = address.rpartition(":")
-    if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
+    # An IPv6 scope can be any text, and ZeroMQ would find a second address in some.
+    if not (re.fullmatch(r"[\w.:%\[\]-]+:\d{1,5}", address, re.ASCII) and 0 < int(port) < 65536):
         raise ValueError(f"{address!r} is not IP:PORT")
     return str(ipaddress.ip_address(host.strip("[]"))), int(port)
 
