@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import urllib.error
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from tests.support.engines import Engine, assert_same_answer, complete, free_port, start_all
 from tests.support.evidence import (
@@ -23,6 +25,7 @@ from tests.support.evidence import (
 )
 from tests.support.metaserver import Metaserver
 from tests.support.proxy import Proxy
+from vllm_ascend_kv.metrics import METRICS
 
 B = 16
 BYTES_PER_BLOCK = B * 4096
@@ -170,6 +173,18 @@ def test_operators_see_who_holds_what(pair):
     assert pair.d.metric("ascend_kv_exposed_seconds_count") == pair.d.metric("ascend_kv_transfer_seconds_count") > 0
     eventually(lambda: "ascend_kv_bytes_total:handoff=" in pair.d.log())
     assert pair.d.log().count("ASCEND_KV_SECRET is not set") == 1
+
+
+def test_the_dashboard_the_alerts_and_the_docs_name_exported_metrics(pair):
+    exported, root = set(), Path(__file__).parents[2]
+    for url in (pair.d.url, pair.url):
+        with urllib.request.urlopen(f"{url}/metrics") as response:
+            exported |= set(re.findall(r"^ascend_kv_\w+", response.read().decode(), re.MULTILINE))
+    for name, parse in (("grafana-dashboard.json", json.loads), ("alerts.yml", yaml.safe_load)):
+        named = set(re.findall(r"ascend_kv_\w+", str(parse((root / "monitoring" / name).read_text()))))
+        assert named and named <= exported
+    docs = "".join(page.read_text() for page in (root / "docs").glob("*.md"))
+    assert [name for name in METRICS if f"ascend_kv_{name}" not in docs] == []
 
 
 def test_the_fused_layout_moves_layer_by_layer_and_a_corrupted_block_fails_the_comparison(reference, tmp_path):
