@@ -14,7 +14,8 @@ class Metric(NamedTuple):
     initial: tuple[str, ...] = ("",)  # The label's values that are exported from the start, as zero.
 
 
-_PATHS = ("handoff", "host", "pool")
+_TIERS = ("host", "pool")
+_PATHS = ("handoff", *_TIERS)
 METRICS = {
     "tokens_total": Metric("counter", "Tokens whose KV was loaded instead of computed.", "path", _PATHS),
     "bytes_total": Metric("counter", "KV bytes loaded, summed over ranks.", "path", _PATHS),
@@ -25,6 +26,12 @@ METRICS = {
     "held_blocks": Metric("gauge", "Blocks that P holds for finished prefills."),
     "expired_leases_total": Metric("counter", "Offers and claims that P gave up on."),
     "live_peers": Metric("gauge", "Engines heard from within the last minute.", "role", ("prefill", "decode")),
+    "saved_tokens_total": Metric("counter", "Tokens whose KV the store has saved.", "path", _TIERS),
+    "dropped_tokens_total": Metric("counter", "Tokens not saved, because the tier was full or failed.", "path", _TIERS),
+    "pool_written_bytes_total": Metric("counter", "KV bytes written to the pool, summed over ranks."),
+    "restored_tokens_total": Metric("counter", "Tokens that the store loaded for preempted requests."),
+    "recomputed_tokens_total": Metric("counter", "Tokens that preempted requests had to compute again."),
+    "host_blocks": Metric("gauge", "Blocks in the store's host tier."),
 }
 
 # "name" or "name:label value" to a number, or to a list of observations. Plain data, since vLLM serialises it.

@@ -94,6 +94,10 @@ def registers_memory() -> Any:
     return base.KVCacheAccess.REGISTERS
 
 
+def hit_sources(**tokens: int) -> dict[Any, int]:
+    return {base.CacheHitSource(source): count for source, count in tokens.items() if count}
+
+
 def scheduled_requests(output: Any) -> Iterator[ScheduledRequest]:
     """What a step computes. Tables come from here because `MultiConnector` may hide them from a child."""
     tokens, cached = output.num_scheduled_tokens, output.scheduled_cached_reqs
@@ -110,6 +114,13 @@ def skips_external_kv(request: Any) -> bool:
     if hasattr(request, "skip_reading_external_kv"):
         return request.skip_reading_external_kv
     return request.skip_reading_prefix_cache
+
+
+def draft_lookahead(vllm_config: Any) -> int:
+    """How many later tokens a draft layer's KV depends on."""
+    if hasattr(vllm_config, "num_hash_lookahead_tokens"):
+        return max(vllm_config.num_hash_lookahead_tokens, vllm_config.num_prefill_lookahead_tokens)
+    return int(vllm_config.speculative_config is not None and vllm_config.speculative_config.use_eagle())
 
 
 def would_block_loads(request: Any, block_pool: Any, groups: list[Group], others: list[Any]) -> bool:

@@ -1,0 +1,171 @@
+"""`ascend-kv pool`."""
+
+import importlib.util
+import ipaddress
+import os
+import socket
+import time
+import urllib.request
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import unquote
+
+import typer
+
+from vllm_ascend_kv.config import Size
+from vllm_ascend_kv.launch.supervisor import LaunchError, Service, Supervisor
+from vllm_ascend_kv.store.settings import PoolSettings, split_master
+
+if TYPE_CHECKING:
+    from vllm_ascend_kv.store.pool import Pool
+
+DEFAULT_PORT = 50051
+DEFAULT_MASTER = f"127.0.0.1:{DEFAULT_PORT}"
+MOONCAKE_METRICS_PORT = 9003
+# The size of this object is the master's metrics port: unlike its content, that can be read without a transport.
+METRICS_PORT_KEY = "ascend-kv/metrics-port"
+
+app = typer.Typer()
+Master = Annotated[str, typer.Option(metavar="HOST:PORT", help="The pool's master.")]
+
+
+@app.callback(invoke_without_command=True)
+def pool(
+    context: typer.Context,
+    size: Annotated[str, typer.Option(help="The memory to lend to the pool.")] = "1GiB",
+    host: Annotated[str, typer.Option(help="This host's address, as engines reach it.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The master's port.")] = DEFAULT_PORT,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The master's HTTP port.", show_default="a free one")
+    ] = None,
+    join: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Lend the memory to this master, and run none.")
+    ] = None,
+) -> None:
+    """Run a Mooncake Store that engines share: a master and a memory segment."""
+    if context.invoked_subcommand:
+        return
+    from vllm_ascend_kv.memory.device import open_device
+    from vllm_ascend_kv.store.pool import Pool
+    from vllm_ascend_kv.transport.channel import join_address
+
+    try:
+        with Supervisor() as supervisor:
+            settings = PoolSettings(join or join_address(host, port), global_segment_size=Size.parse(size))
+            _check_addresses(host, settings.master_server_address)
+            segment = Pool(settings, host, open_device())
+            if not join:
+                metrics_port = metrics_port or supervisor.reserve_port()
+                _start_master(supervisor, host, port, metrics_port)
+            if not segment.connect():
+                raise LaunchError(f"cannot lend {size} to a master at {settings.master_server_address}")
+            if not join and metrics_port and settings.global_segment_size:
+                segment.put_pinned(METRICS_PORT_KEY, bytes(metrics_port))
+            typer.echo(
+                f'The pool is ready, with {size} here. Give engines "master": "{settings.master_server_address}"'
+            )
+            try:
+                while True:
+                    supervisor.raise_if_any_exited()
+                    time.sleep(0.5)
+            finally:
+                segment.close()  # While the master still runs, so that it forgets this segment's keys at once.
+    except KeyboardInterrupt:
+        return
+    except (LaunchError, OSError, RuntimeError, ValueError) as error:
+        raise SystemExit(f"Error: {error}") from None
+
+
+def _check_addresses(host: str, master: str) -> None:
+    def resolved(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+        try:
+            return ipaddress.ip_address(socket.getaddrinfo(name, None)[0][4][0])
+        except OSError as error:
+            raise LaunchError(f"cannot resolve {name!r}: {error}") from None
+
+    ours, theirs = resolved(host), resolved(split_master(master)[0])
+    if ours.is_unspecified or (ours.is_loopback and not theirs.is_loopback):
+        raise LaunchError(f"other hosts cannot reach {host}: pass this host's own address as --host")
+
+
+def _start_master(supervisor: Supervisor, host: str, port: int, metrics_port: int) -> None:
+    try:  # Or whoever listens there would pass for our master.
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise LaunchError(f"cannot listen on port {port} of {host}: {os.strerror(error.errno or 0)}") from None
+    package = importlib.util.find_spec("mooncake")
+    bundled = Path(package.origin).with_name("mooncake_master") if package and package.origin else None
+    program = str(bundled) if bundled and os.access(bundled, os.X_OK) else "mooncake_master"
+    flags = {"rpc_address": host, "rpc_port": port, "metrics_host": host, "metrics_port": metrics_port}
+    command = [program, *(f"--{name}={value}" for name, value in flags.items())]
+    supervisor.start(Service("mooncake_master", command, port, host, health_route=None))
+    supervisor.wait_until_ready()
+
+
+@app.command()
+def usage(
+    master: Master = DEFAULT_MASTER,
+    metrics_port: Annotated[
+        int | None, typer.Option(help="The master's HTTP port.", show_default="the one of `ascend-kv pool`, or 9003")
+    ] = None,
+) -> None:
+    """Show how full each segment is, and how many objects each model has."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    from vllm_ascend_kv.store.objects import KEY_PREFIX
+
+    client = _connected(master).client
+    noted_port = client.get_size(METRICS_PORT_KEY) if client.is_exist(METRICS_PORT_KEY) == 1 else MOONCAKE_METRICS_PORT
+    url = f"http://{master.rpartition(':')[0]}:{metrics_port or noted_port}"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        metrics, keys = (
+            opener.open(url + route, timeout=30).read().decode() for route in ("/metrics", "/get_all_keys")
+        )
+    except OSError as error:
+        raise SystemExit(f"Error: cannot read {url}: {error}. Pass the master's --metrics-port.") from None
+    lines = "\n".join(line for line in metrics.splitlines() if line.startswith("segment_"))
+    mebibytes = {
+        (sample.name, sample.labels["segment"]): sample.value / 2**20
+        for family in text_string_to_metric_families(lines)
+        for sample in family.samples
+    }
+    for (name, segment), capacity in mebibytes.items():
+        if name == "segment_total_capacity_bytes" and capacity:
+            used = mebibytes.get(("segment_allocated_bytes", segment), 0)
+            typer.echo(f"segment {segment}: {used:.1f} of {capacity:.1f} MiB used")
+    ours = (key.removeprefix(KEY_PREFIX) for key in keys.splitlines() if key.startswith(KEY_PREFIX))
+    for model, objects in Counter(key.partition("/")[0] for key in ours).most_common():
+        typer.echo(f"model {unquote(model)}: {objects} objects")
+
+
+@app.command()
+def clear(
+    model: Annotated[str, typer.Argument(help="A checkpoint's folder, or a model's id as `usage` shows it.")],
+    master: Master = DEFAULT_MASTER,
+) -> None:
+    """Remove one model's entries. Engines keep what they have in host memory."""
+    from vllm_ascend_kv.store.objects import model_prefix
+    from vllm_ascend_kv.weights import weights_identity
+
+    try:
+        weights_id = weights_identity(Path(model)) if model and os.path.exists(model) else model
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Error: cannot identify the weights in {model}: {error}") from None
+    pattern = "^" + model_prefix(weights_id).replace(".", r"\.") + ".*"  # No other character in it is special.
+    if (removed := _connected(master).client.remove_by_regex(pattern, True)) < 0:
+        raise SystemExit(f"Error: the master refused (status {removed})")
+    typer.echo(f"Removed {removed} objects of model {weights_id}.")
+
+
+def _connected(master: str) -> "Pool":
+    from vllm_ascend_kv.store.pool import Pool
+
+    try:
+        connection = Pool(PoolSettings(master), "127.0.0.1")
+        if connection.connect():
+            return connection
+    except (RuntimeError, ValueError) as error:
+        raise SystemExit(f"Error: {error}") from None
+    raise SystemExit(f"Error: no master answers at {master}")

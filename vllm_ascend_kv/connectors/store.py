@@ -1,0 +1,168 @@
+"""The store connector. It only passes vLLM's calls to the scheduler half or the worker half."""
+
+from typing import Any
+
+import msgspec
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+
+from vllm_ascend_kv.config import StoreOptions, parse_options
+from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.connectors.base import Completions, Connector
+from vllm_ascend_kv.connectors.store_scheduler import StoreScheduler
+from vllm_ascend_kv.connectors.store_step import Reports, Step, WorkerDescription
+from vllm_ascend_kv.connectors.store_worker import StoreWorker
+from vllm_ascend_kv.memory.layout import Group, Unsupported
+
+_OLD_NAMES = ("MooncakeConnectorStoreV1", "AscendStoreConnector")
+
+
+def store_options(config: Any) -> StoreOptions:
+    """The options, with what they leave open decided by `kv_role`."""
+    is_consumer = config.kv_role == "kv_consumer"
+    given = config.kv_connector_extra_config
+    options = parse_options(StoreOptions, {k: v for k, v in given.items() if is_consumer or "consumer_is_" not in k})
+    loads = config.kv_role != "kv_producer" or config.kv_connector in _OLD_NAMES  # Whose producers always did.
+    return msgspec.structs.replace(
+        options,
+        load=loads if options.load is None else options.load,
+        save=(not is_consumer or options.save_decode_cache) if options.save is None else options.save,
+        load_async=options.load_async and not options.use_layerwise,
+    )
+
+
+def storable_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
+    groups = engine.supported_groups(vllm_config, kv_cache_config)
+    if not groups:
+        raise Unsupported("this model has no KV cache to store")
+    if any(group.recurrent for group in groups):
+        raise Unsupported("the store does not support recurrent state (Mamba, GDN); the hand-off connectors do")
+    for group, described in zip(groups, kv_cache_config.kv_cache_groups, strict=True):
+        if group.reach is None:
+            continue
+        if any(compat.is_a(spec, "ChunkedLocal") for spec in compat.layer_specs(described).values()):
+            raise Unsupported("the store needs --disable-hybrid-kv-cache-manager for chunked local attention")
+        if getattr(getattr(vllm_config, "aux_output_config", None), "enabled", False):  # It shortens our hits.
+            raise Unsupported("the store needs --disable-hybrid-kv-cache-manager for auxiliary outputs with windows")
+    return groups
+
+
+class AscendKVStoreConnector(Connector):
+    """Reuses KV from host memory, and from a Mooncake pool if one is configured."""
+
+    _scheduler: StoreScheduler
+    _worker: StoreWorker | None = None
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._options = store_options(vllm_config.kv_transfer_config)
+        if role == KVConnectorRole.SCHEDULER:
+            groups = storable_groups(vllm_config, kv_cache_config)
+            self._scheduler = StoreScheduler(vllm_config, kv_cache_config, groups, self._options, self._recorder)
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        return parse_options(StoreOptions, extra_config).use_layerwise
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def shutdown(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+        if self.role == KVConnectorRole.SCHEDULER:
+            self._scheduler.close()
+
+    # The scheduler's calls.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._scheduler.block_pool = gpu_block_pool
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, WorkerDescription]) -> None:
+        self._scheduler.describe_workers([metadata[rank] for rank in sorted(metadata)])
+
+    set_xfer_handshake_metadata = set_xfer_handshake_metadata_pp_aware
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens) and self._options.load_async
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        pooled = self._scheduler.pooled_tokens(request, num_external_tokens)
+        return compat.hit_sources(host=num_external_tokens - pooled, external_unspecified=pooled)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return self._scheduler.build(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if connector_output.kv_connector_worker_meta:
+            self._scheduler.receive(connector_output.kv_connector_worker_meta.reports)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        return self._scheduler.finished(request, block_ids), None
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.has_work
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.will_free_blocks
+
+    def take_events(self) -> list[Any]:
+        return self._scheduler.events.take()
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    # A worker's calls.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        storable_groups(self._vllm_config, self._kv_cache_config)
+        cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
+        self.shutdown()  # A runner that profiles with a small cache registers twice.
+        self._worker = StoreWorker(self._vllm_config, cache, self._options, self._recorder)
+
+    def get_handshake_metadata(self) -> WorkerDescription | None:
+        return self._worker.description() if self._worker else None
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker:
+            self._worker.begin_step(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        if self._worker:
+            self._worker.before_forward()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        if self._worker and self._options.use_layerwise:
+            self._worker.before_layer(layer_name)
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        if self._worker and self._options.use_layerwise:
+            self._worker.after_layer(layer_name)
+
+    def wait_for_save(self) -> None:
+        if self._worker:
+            self._worker.end_step()
+
+    def _take_completions(self, finished_request_ids: set[str]) -> Completions:
+        return self._worker.take_completions() if self._worker else Completions()
+
+    def build_connector_worker_meta(self) -> Reports | None:
+        reports = self._worker.take_reports() if self._worker else []
+        return Reports(reports) if reports else None
+
+
+MooncakeConnectorStoreV1 = AscendStoreConnector = AscendKVStoreConnector

@@ -1,0 +1,95 @@
+"""What the store remembers about one request, and which of its blocks a hit needs."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from math import lcm
+from pathlib import Path
+from typing import Any
+
+from vllm_ascend_kv.memory.layout import Group
+from vllm_ascend_kv.store.index import Entry
+from vllm_ascend_kv.store.keys import Key, Media, Prefixes
+from vllm_ascend_kv.store.lookup import Lookup
+from vllm_ascend_kv.weights import weights_identity
+
+
+class Tracked:
+    def __init__(self, request: Any, groups: Sequence[Group], lookahead: int, epoch: str) -> None:
+        self.request, self._groups, self._lookahead, self._epoch = request, groups, lookahead, epoch
+        # Keys cover neither embeddings nor a streaming session's rewriting of its tokens.
+        self.has_keys = request.prompt_embeds is None and not request.resumable
+        self.saves = 0  # Jobs that read its blocks.
+        self.delays_free = False
+
+        # While it waits.
+        self.local = 0  # The tokens that vLLM's own prefix cache has.
+        self.lookup: Lookup | None = None
+        self.asked_pool = False
+        self.fetched_from: int | None = None  # The first token that comes from the pool.
+        self.held: list[Entry] = []  # Fetched for it, or kept since its preemption.
+        self.awaited: Entry | None = None
+
+        # While it runs.
+        self.tables: list[list[int]] | None = None
+        self.start = self.stop = 0  # Of its latest step; `stop` outlives a preemption.
+        self.saved = [0] * len(groups)  # In blocks.
+
+    @cached_property
+    def _prefixes(self) -> list[Prefixes]:
+        request, lora = self.request, self.request.lora_request
+        adapter = lora and [lora.lora_name, _adapter_identity(lora.lora_path, lora.lora_int_id)]
+        scope = [self._epoch, adapter, request.cache_salt, self._lookahead]
+        media = [Media(f.mm_position.offset, f.mm_position.length, f.identifier) for f in request.mm_features]
+        return [Prefixes(i, group.block_size, self._lookahead, scope, media) for i, group in enumerate(self._groups)]
+
+    def keys(self, group: int) -> list[Key]:
+        self._prefixes[group].extend(self.request.all_token_ids)
+        return self._prefixes[group].keys
+
+    def rekey(self, epoch: str) -> None:
+        self._epoch = epoch
+        self.__dict__.pop("_prefixes", None)
+
+    def needed(self, tokens: int) -> Iterator[tuple[int, Key]]:
+        """The blocks that take the request from its local hit to `tokens`, by group and then by position."""
+        for index, group in enumerate(self._groups):
+            keys, needed = self.keys(index), group.needed_blocks(tokens)
+            for position in range(max(needed.start, self.local // group.block_size), needed.stop):
+                yield position, keys[position]
+
+    def longest_hit(self, has: Callable[[Key], object], limit: int | None = None) -> int:
+        """The most tokens, counting the local hit, for which `has` every needed block. The last token is left."""
+        keys = [self.keys(index) for index in range(len(self._groups))]
+        end = self.request.num_tokens if limit is None else limit
+        for group, group_keys in zip(self._groups, keys, strict=True):
+            blocks = len(group_keys)
+            if group.reach is None:
+                gaps = (i for i in range(self.local // group.block_size, blocks) if not has(group_keys[i]))
+                blocks = next(gaps, blocks)
+            end = min(end, blocks * group.block_size)
+
+        def has_window(group: Group, group_keys: list[Key], tokens: int) -> bool:
+            needed = group.needed_blocks(tokens)
+            return all(map(has, group_keys[max(needed.start, self.local // group.block_size) : needed.stop]))
+
+        alignment = lcm(*(group.block_size for group in self._groups))
+        windows = [pair for pair in zip(self._groups, keys, strict=True) if pair[0].reach is not None]
+        for boundary in range(end - end % alignment, self.local, -alignment):
+            tokens = min(boundary, self.request.num_tokens - 1)
+            if all(has_window(group, group_keys, tokens) for group, group_keys in windows):
+                return tokens
+        return self.local
+
+
+@lru_cache(4096)
+def _adapter_identity(path: str, _id_in_this_engine: int) -> str:
+    """A folder is known by its content, since two hosts may keep different adapters under one path."""
+    if not os.path.isdir(path):
+        return path
+    try:
+        settings = hashlib.sha256(Path(path, "adapter_config.json").read_bytes()).hexdigest()[:32]
+        return settings + weights_identity(Path(path))
+    except Exception:  # Whatever is wrong with the adapter is for the worker that loads it to report.
+        return path

@@ -1,0 +1,40 @@
+"""What the store's scheduler half and its workers tell each other."""
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from vllm_ascend_kv.memory.layout import Layout
+from vllm_ascend_kv.store.jobs import Copy, Report, Transfer
+from vllm_ascend_kv.store.objects import Catalog
+
+
+@dataclass
+class WorkerDescription(KVConnectorHandshakeMetadata):
+    layout: Layout
+    capacity: int  # Of its host tier, in blocks.
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    catalog: Catalog | None = None  # In the first step only.
+    fetches: list[Transfer] = field(default_factory=list)
+    loads: list[Copy] = field(default_factory=list)
+    saves: list[Copy] = field(default_factory=list)  # They include what this step computes.
+    publishes: list[Transfer] = field(default_factory=list)
+    saved_requests: list[str] = field(default_factory=list)  # To report as `finished_sending`.
+    longest_run: int = 0  # The most tokens that this step computes for one request.
+    shortest_run_after_load: int = 0
+    idle: bool = False  # No request is running, in this step or any other.
+
+
+@dataclass
+class Reports(KVConnectorWorkerMetadata):
+    reports: list[Report]
+
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.reports + other.reports)

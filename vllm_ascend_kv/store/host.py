@@ -1,0 +1,90 @@
+"""One worker's part of the host tier. A slot holds one block of one cache group, in the device's own byte order."""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vllm_ascend_kv.memory.copier import Copier
+from vllm_ascend_kv.memory.device import Device
+from vllm_ascend_kv.memory.layout import Axis, Layout, View
+from vllm_ascend_kv.memory.plan import Plan, Region, Repeat
+from vllm_ascend_kv.store.jobs import Move
+
+
+class Part(NamedTuple):
+    """One tensor's share of a slot. Its axes are kernel blocks, rows, heads and tiles, with the slot's strides."""
+
+    offset: int
+    axes: tuple[Axis, ...]
+    width: int
+    block_pitch: int
+    saving: Plan  # From block 0 to a slot at address 0.
+
+
+def strided_plan(source: int, target: int, width: int, repeats: Iterable[Repeat]) -> Plan:
+    """One entry, whose innermost repeats become part of its run as far as both sides are contiguous."""
+    outer = [repeat for repeat in repeats if repeat.count > 1]
+    while outer and outer[-1].source_stride == outer[-1].target_stride == width:
+        width *= outer.pop().count
+    return Plan(np.array([source]), np.array([target]), np.array([width]), tuple(outer))
+
+
+def _part(view: View, block_size: int, offset: int) -> Part:
+    axes = (Axis(block_size // view.tokens, view.block_stride), view.rows, view.heads, view.tiles)
+    outermost_first = sorted(range(len(axes)), key=lambda axis: -axes[axis].stride)
+    dense = {
+        axis: view.width * prod(axes[inner].count for inner in outermost_first[position + 1 :])
+        for position, axis in enumerate(outermost_first)
+    }
+    repeats = (Repeat(axes[axis].count, axes[axis].stride, dense[axis]) for axis in outermost_first)
+    saving = strided_plan(view.address, offset, view.width, repeats)
+    in_slot = tuple(Axis(axis.count, dense[position]) for position, axis in enumerate(axes))
+    return Part(offset, in_slot, view.width, axes[0].count * view.block_stride, saving)
+
+
+class HostTier:
+    def __init__(
+        self, layout: Layout, device: Device, regions: Sequence[Region], tensors: Sequence[Any], nbytes: int
+    ) -> None:
+        self.parts: dict[str, list[Part]] = {}
+        self._groups = {layer.name: layer.group for layer in layout.layers}
+        self._group_bytes = [0] * len(layout.groups)
+        for layer in layout.layers:
+            self.parts[layer.name] = []
+            for view in layer.views:
+                part = _part(view, layout.groups[layer.group].block_size, self._group_bytes[layer.group])
+                self.parts[layer.name].append(part)
+                self._group_bytes[layer.group] += part.saving.nbytes
+        self.slot_bytes = -(-max(self._group_bytes) // 64) * 64
+        self.capacity = nbytes // self.slot_bytes
+        if not self.capacity:
+            raise ValueError(f"option 'host_size' is {nbytes} bytes, but one block takes {self.slot_bytes}")
+        self.memory = device.allocate_host(self.capacity * self.slot_bytes)
+        self._copier = Copier(device, [*regions, self.memory.region], tensors)
+
+    def address(self, slot: Any) -> Any:
+        return self.memory.region.start + slot * self.slot_bytes
+
+    def nbytes(self, moves: Sequence[Move]) -> int:
+        return sum(self._group_bytes[move.group] for move in moves)
+
+    def save(self, moves: Sequence[Move], layers: Iterable[str]) -> None:
+        self._copier.copy(self._saving(moves, layers))
+
+    def load(self, moves: Sequence[Move], layers: Iterable[str]) -> None:
+        self._copier.copy([plan.reversed() for plan in self._saving(moves, layers)])
+
+    def _saving(self, moves: Sequence[Move], layers: Iterable[str]) -> list[Plan]:
+        groups, blocks, slots = np.array(moves, np.int64).reshape(-1, 3).T
+        by_group = {group: (blocks[groups == group], self.address(slots[groups == group])) for group in set(groups)}
+        plans = []
+        for name in layers:
+            if self._groups[name] in by_group:
+                blocks, addresses = by_group[self._groups[name]]
+                for part in self.parts[name]:
+                    first = part.saving
+                    source, target = first.source + blocks * part.block_pitch, first.target + addresses
+                    plans.append(Plan(source, target, first.length.repeat(len(blocks)), first.repeats))
+        return plans

@@ -1,0 +1,64 @@
+"""A block's key names everything that its KV depends on. Pool keys contain it, so it must never change."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+DIGEST_BYTES = 16
+
+
+class Key(NamedTuple):
+    group: int
+    digest: bytes
+
+
+class Media(NamedTuple):
+    """An image, a sound or a video in the prompt."""
+
+    offset: int
+    length: int
+    identifier: str
+
+
+def canonical(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+
+class Prefixes:
+    """The keys of one request's full blocks in one cache group.
+
+    A draft layer's KV depends on the next `lookahead` tokens as well, so a block has a key only once they are known.
+    """
+
+    def __init__(self, group: int, block_size: int, lookahead: int, scope: object, media: Sequence[Media] = ()) -> None:
+        self.keys: list[Key] = []
+        self._group, self._block_size, self._lookahead = group, block_size, lookahead
+        self._media = sorted(media, reverse=True)
+        self._hash = hashlib.sha256(hashlib.sha256(canonical(scope)).digest())
+        self._hashed_tokens = 0
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """`tokens` are all of the request's, and only ever grow."""
+        ends = range((len(self.keys) + 1) * self._block_size + self._lookahead, len(tokens) + 1, self._block_size)
+        if not ends:
+            return
+        first = self._hashed_tokens
+        new = np.asarray(tokens[first : ends[-1]], "<i8")
+        for end in ends:
+            media = []
+            while self._media and self._media[-1].offset < end:
+                media.append(self._media.pop())
+            self._hash.update(
+                new[self._hashed_tokens - first : end - first].tobytes() + (canonical(media) if media else b"[]")
+            )
+            self._hashed_tokens = end
+            self.keys.append(Key(self._group, self._hash.digest()[:DIGEST_BYTES]))
+
+
+def fresh_epoch() -> str:
+    """Random, because engines that are reset equally often may still have been given different weights."""
+    return os.urandom(DIGEST_BYTES).hex()
