@@ -96,6 +96,15 @@ class HandoffOptions(Options, frozen=True, kw_only=True):
         for variable in ("VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", "VLLM_NIXL_ABORT_REQUEST_TIMEOUT"):
             if os.environ.get(variable) and "offer_seconds" not in given:
                 given["offer_seconds"] = _convert(variable, os.environ[variable], Seconds)
+        for variable in (
+            "VLLM_ASCEND_LLMDD_RPC_IP",
+            "VLLM_ASCEND_LLMDD_RPC_PORT",
+            "DISAGGREGATED_PREFILL_RANK_TABLE_PATH",
+        ):
+            if os.environ.get(variable):
+                log_once(
+                    f"{variable} is no longer needed: addresses are discovered. See the options 'host' and 'ports'."
+                )
 
     def port_range(self) -> range | None:
         if self.ports is None:

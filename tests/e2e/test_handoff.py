@@ -29,7 +29,7 @@ from vllm_ascend_kv.metrics import METRICS
 
 B = 16
 BYTES_PER_BLOCK = B * 4096
-CHUNKED = ("--max-num-batched-tokens", 64)
+FLAGS = ("--max-num-batched-tokens", 64, "--enable-prompt-tokens-details")
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
@@ -59,7 +59,7 @@ def pair(request, reference):
     else:
         configs = [old_config("producer", 30000), old_config("consumer", 30100)]
     layout, env = ("paged" if request.param == "layerwise" else "split"), {"VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": 8}
-    p, d = start_all(*(Engine("gqa", config, *CHUNKED, layout=layout, env=env) for config in configs))
+    p, d = start_all(*(Engine("gqa", config, *FLAGS, layout=layout, env=env) for config in configs))
     with p, d, Proxy([p.url], [d.url]) as proxy:
         yield SimpleNamespace(p=p, d=d, url=proxy.url)
 
@@ -97,6 +97,14 @@ def test_every_length_and_cache_state(pair, reference):
             assert pair.d.metric("ascend_kv_bytes_total", path="handoff") - before == -(-missing // B) * BYTES_PER_BLOCK
     assert_drained(pair.p, pair.d)
     assert pair.p.metric("ascend_kv_expired_leases_total") == 0
+
+
+def test_behind_a_p_first_router_the_client_sees_ps_cache_hit(pair):
+    complete(pair.p.url, (prompt := fresh_prompt(100))[:40], max_tokens=1)
+    params = complete(pair.p.url, prompt, max_tokens=1, kv_transfer_params=PREFILL)["kv_transfer_params"]
+    assert (
+        complete(pair.d.url, prompt, kv_transfer_params=params)["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
+    )
 
 
 def test_many_requests_at_once(pair, reference):
@@ -145,16 +153,16 @@ def test_bad_parameters_harm_no_engine(pair, reference):
             try:
                 assert_same_answer(complete(engine.url, prompt, **fields), expected)
             except urllib.error.HTTPError as refusal:
-                assert refusal.code == 400
+                assert "vllm_xargs" in fields, refusal  # vLLM's API server fails on it before the engine does.
     assert_handed_off(pair.url, pair.d, reference, fresh_prompt(20))
     assert_drained(pair.p, pair.d)
 
 
 def test_a_request_that_d_rejects_releases_p_at_once(pair):
     expired = pair.p.metric("ascend_kv_expired_leases_total")
-    params = complete(pair.p.url, prompt := fresh_prompt(50), max_tokens=1, kv_transfer_params=PREFILL)
+    params = complete(pair.p.url, fresh_prompt(50), max_tokens=1, kv_transfer_params=PREFILL)
     with pytest.raises(urllib.error.HTTPError, match="400"):
-        complete(pair.d.url, prompt, max_tokens=2040, kv_transfer_params=params["kv_transfer_params"])
+        complete(pair.d.url, fresh_prompt(3000), kv_transfer_params=params["kv_transfer_params"])
     assert_drained(pair.p)
     assert pair.p.metric("ascend_kv_expired_leases_total") == expired
 

@@ -67,5 +67,7 @@ def test_vllm_ascend_keeps_its_names(registry, tmp_path, monkeypatch, we_are_fir
 def test_installing_replaces_nothing_of_a_container_and_the_command_imports_no_engine():
     required = [line for line in importlib.metadata.requires("vllm-ascend-kv") if "extra ==" not in line]
     assert not [line for line in required if line.startswith(("vllm", "torch", "mooncake"))]
-    code = "import sys, vllm_ascend_kv.cli, vllm_ascend_kv.handoff.status; sys.exit('torch' in sys.modules or 'vllm' in sys.modules)"
+    code = (
+        "import sys, vllm_ascend_kv.cli, vllm_ascend_kv.handoff.status; assert not {'torch', 'vllm'} & {*sys.modules}"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)

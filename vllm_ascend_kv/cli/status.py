@@ -31,7 +31,7 @@ def status(
         except (OSError, ValueError) as error:
             typer.echo(f"Error: {error}", err=True)
     if as_json:
-        typer.echo(msgspec.json.encode(answers))
+        typer.echo(msgspec.json.encode({address: msgspec.structs.asdict(each) for address, each in answers.items()}))
     else:
         for address, answer in answers.items():
             _show(address, answer)

@@ -31,6 +31,7 @@ class _Prefill:
     returns_ticket: bool
     blocks: list[list[int]] = field(default_factory=list)
     scheduled: int = 0
+    cached_tokens: int | None = None
     pins: list[Any] = field(default_factory=list)
 
 
@@ -102,6 +103,8 @@ class PrefillSide:
         if scheduled.admitted:
             prefill.blocks = [[] for _ in self._station.groups]
             self._running[scheduled.request_id] = prefill
+            if prefill.cached_tokens is None:
+                prefill.cached_tokens = scheduled.start
         for group, table, new in zip(self._station.groups, prefill.blocks, scheduled.blocks or (), strict=False):
             needed = group.needed_blocks(prefill.tokens)
             kept = [block if position in needed else NULL_BLOCK for position, block in enumerate(new, len(table))]
@@ -138,8 +141,12 @@ class PrefillSide:
         self._count_held(len(blocks or ()))
         if not prefill.returns_ticket:
             return True, None
-        ticket = msgspec.to_builtins(self._station.ticket(prefill.offer.key))
-        return True, {"do_remote_prefill": True, "do_remote_decode": False, "ticket": ticket}
+        return True, {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "ticket": msgspec.to_builtins(self._station.ticket(prefill.offer.key)),
+            "remote_prefill_cached_tokens": prefill.cached_tokens,  # vLLM 0.35 shows this in D's usage.
+        }
 
     def _unschedule(self, prefill: _Prefill) -> None:
         self._running.pop(prefill.offer.request_id, None)
