@@ -102,7 +102,8 @@ class Loader:
         self._retire_if_ended(load)
 
     def _retire_if_ended(self, load: Load) -> None:
-        if load.ended and self._loads.pop(load.order.claim, None):
+        if load.ended and self._loads.get(load.order.claim) is load:
+            del self._loads[load.order.claim]
             self._by_offer[load.order.offer].remove(load)
             if not self._by_offer[load.order.offer]:
                 del self._by_offer[load.order.offer]
