@@ -53,7 +53,7 @@ class PoolServers:
     def segments(self):
         return self._read("get_all_segments").split()
 
-    def keys(self):
+    def names(self):
         return self._read("get_all_keys").split()
 
     def _read(self, route):

@@ -101,6 +101,7 @@ class RigEngine:
             config.cache_config.mamba_cache_mode = "align"
         if configure:
             configure(config)
+        self._drafted = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
         self._groups = list(dict.fromkeys(map(_group_key, self.layers)))
         self.ranks, self.scheduler = [], None
         try:
@@ -145,12 +146,12 @@ class RigEngine:
     def _default_spec(self, layer, tp, block_size):
         common = {"num_kv_heads": layer.local_heads(tp), "head_size": layer.head_size, "dtype": torch.bfloat16}
         if layer.kind == "state":
-            mode = self.config.cache_config.mamba_cache_mode
+            mode = getattr(self.config.cache_config, "mamba_cache_mode", "none")
             return specs.MambaSpec(
                 block_size=block_size if mode == "align" else MAX_MODEL_LEN,
                 shapes=((1,),),
                 dtypes=(torch.bfloat16,),
-                **({"mamba_cache_mode": mode} if IS_OLD_VLLM else {}),
+                **({"mamba_cache_mode": mode, "num_speculative_blocks": self._drafted} if IS_OLD_VLLM else {}),
             )
         if layer.kind == "window" and IS_OLD_VLLM:
             return specs.SlidingWindowSpec(block_size=block_size, sliding_window=layer.window, **common)
@@ -173,7 +174,9 @@ class RigEngine:
             if first.kind == "window":
                 manager = managers.SlidingWindowManager.config(sliding_window=first.window)
             elif first.kind == "state":
-                manager = managers.MambaManager.config(enable_prefix_caching=spec.block_size != MAX_MODEL_LEN)
+                manager = managers.MambaManager.config(
+                    enable_prefix_caching=spec.block_size != MAX_MODEL_LEN, num_speculative_blocks=self._drafted
+                )
             else:
                 manager = managers.FullAttentionManager.config()
             groups.append(specs.KVCacheGroup(own, manager, spec.block_size, unprojected_specs=(spec,)))
@@ -209,6 +212,20 @@ class RigEngine:
     def used_blocks(self):
         pool = self.scheduler.kv_cache_manager.block_pool
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+
+    def block_tables(self, request):
+        """For each layer's name, the table that the workers last had, and the tokens in one of its blocks."""
+        tables = (
+            self._states[request.request_id].tables
+            if request.request_id in self._states
+            else self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+        )
+        groups = {layer.name: self._groups.index(_group_key(layer)) for layer in self.layers}
+        return {name: (tables[group], self._group_block_size(group)) for name, group in groups.items()}
+
+    def _group_block_size(self, index):
+        group = self.scheduler.kv_cache_config.kv_cache_groups[index]
+        return getattr(group, "kv_cache_spec", group).block_size
 
     def metric(self, name, label=""):
         """A counter's total, a gauge's value or a histogram's observations, as vLLM has received them."""
@@ -319,8 +336,7 @@ class RigEngine:
     def _run_layer(self, rank, layer, batch):
         names = {"named": [layer.name], "unnamed": [""], "repeated": [layer.name] * 2, "none": []}[self.hooks]
         (cache, views), group = rank.caches[layer.name], self._groups.index(_group_key(layer))
-        block_size = self.scheduler.kv_cache_config.kv_cache_groups[group]
-        block_size = getattr(block_size, "kv_cache_spec", block_size).block_size
+        block_size = self._group_block_size(group)
         for name in names:
             rank.connector.wait_for_layer_load(name)
         for state in batch:
@@ -356,7 +372,7 @@ class RigEngine:
 
 
 def _group_key(layer):
-    return {"window": ("window", layer.window), "state": "state"}.get(layer.kind, "full")
+    return layer.group or {"window": ("window", layer.window), "state": "state"}.get(layer.kind, "full")
 
 
 def _model_config(seed):

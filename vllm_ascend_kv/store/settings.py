@@ -83,6 +83,11 @@ def read_file(path: Path) -> dict[str, Any]:
             raise OptionError(f"{where} is not a setting; did you mean {nearest[0]!r}?")
         elif name != "mode":
             log_once(f"{where} is not a setting of this store, and is ignored.")
+    if values.get("metadata_server", "").upper() == PEER_TO_PEER:
+        values["metadata_server"] = PEER_TO_PEER
+    values["protocol"] = values.get("protocol", "").lower()
+    if not re.fullmatch(r"[a-z_]*", values["protocol"]):
+        raise OptionError(f"{_line_of(path, text, 'protocol')}: {given['protocol']!r} is not a protocol, such as 'tcp'")
     if "master_server_address" in values:
         try:
             split_master(values["master_server_address"])
@@ -94,7 +99,7 @@ def read_file(path: Path) -> dict[str, Any]:
 def _parse(path: Path) -> tuple[str, dict[str, Any]]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for name, value in pairs:
-            if dict(pairs)[name] != value:
+            if repr(dict(pairs)[name]) != repr(value):
                 raise OptionError(f"{_line_of(path, text, name)}: {name!r} is given again later, with another value")
         return dict(pairs)
 

@@ -49,7 +49,7 @@ def objects_by_block(pool, engine, prompt):
     run(engine, until=lambda: request.num_computed_tokens)
     keys = list(store_scheduler(engine)._state(request).keys(0))
     settle(engine)
-    names = pool.keys()
+    names = pool.names()
     return [sorted(name for name in names if key.digest.hex() in name) for key in keys]
 
 
@@ -135,7 +135,7 @@ def test_s1_a_hit_needs_every_shard(pool, client, writer, reader):
     assert [len(names) for names in objects] == [4] * 5
     assert client.remove(objects[3][-1], True) == 0
     assert serve(reader, prompt) == (0, 3 * B)
-    assert objects[3][-1] in pool.keys()
+    assert objects[3][-1] in pool.names()
 
 
 @pytest.mark.both_vllms
