@@ -122,7 +122,11 @@ class Exchange:
                 raise LegFailed(engine, cause) from cause
         transfer = Transfer(prefill, decode, self._request.samples)
         prefill_body = self._request.prefill_body(prefill_params(self._callback.invitation(transfer, prefill)))
-        decode_body = self._request.decode_body(decode_params(self._callback.invitation(transfer, decode)))
+
+        async def run_decode_leg() -> None:
+            await asyncio.sleep(0)  # P's request is written first, because the first token waits for the prefill.
+            body = self._request.decode_body(decode_params(self._callback.invitation(transfer, decode)))
+            await self._relay.forward(decode, body, cached_tokens)
 
         async def cached_tokens() -> int | None:
             """D counts what it received as cached, but the client should see P's hits."""
@@ -133,7 +137,7 @@ class Exchange:
 
         self._callback.open(transfer)
         prefill_leg = _start_leg(prefill, tokens, self._relay.fetch(prefill, prefill_body))
-        decode_leg = _start_leg(decode, self._request.samples, self._relay.forward(decode, decode_body, cached_tokens))
+        decode_leg = _start_leg(decode, self._request.samples, run_decode_leg())
         try:
             await asyncio.wait([prefill_leg, decode_leg], return_when=asyncio.FIRST_COMPLETED)
             if prefill_leg.done():

@@ -24,6 +24,10 @@ class ClientLeft(Exception):
     pass
 
 
+class _EventStream(web.StreamResponse):
+    _send_headers_immediately = False  # They share a packet with the first token.
+
+
 def _forwarded(headers: Mapping[str, str]) -> CIMultiDict[str]:
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _OWN_HEADERS)
 
@@ -85,7 +89,7 @@ class Relay:
                 if not replies.starts_the_answer(events):
                     held += events
                     continue
-                self.response = web.StreamResponse(status=answer.status, headers=_forwarded(answer.headers))
+                self.response = _EventStream(status=answer.status, headers=_forwarded(answer.headers))
                 self.answered_at = time.monotonic()
                 events = held + events
             if replies.needs_editing(events):
