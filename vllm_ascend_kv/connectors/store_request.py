@@ -17,7 +17,7 @@ from vllm_ascend_kv.weights import weights_identity
 
 class Tracked:
     def __init__(self, request: Any, groups: Sequence[Group], lookahead: int, epoch: str) -> None:
-        self.request, self._groups, self._lookahead, self._epoch = request, groups, lookahead, epoch
+        self.request, self._groups, self.lookahead, self._epoch = request, groups, lookahead, epoch
         # Keys cover neither embeddings nor a streaming session's rewriting of its tokens.
         self.has_keys = request.prompt_embeds is None and not request.resumable
         self.saves = 0  # Jobs that read its blocks.
@@ -40,9 +40,9 @@ class Tracked:
     def _prefixes(self) -> list[Prefixes]:
         request, lora = self.request, self.request.lora_request
         adapter = lora and [lora.lora_name, _adapter_identity(lora.lora_path, lora.lora_int_id)]
-        scope = [self._epoch, adapter, request.cache_salt, self._lookahead]
+        scope = [self._epoch, adapter, request.cache_salt, self.lookahead]
         media = [Media(f.mm_position.offset, f.mm_position.length, f.identifier) for f in request.mm_features]
-        return [Prefixes(i, group.block_size, self._lookahead, scope, media) for i, group in enumerate(self._groups)]
+        return [Prefixes(i, group.block_size, self.lookahead, scope, media) for i, group in enumerate(self._groups)]
 
     def keys(self, group: int) -> list[Key]:
         self._prefixes[group].extend(self.request.all_token_ids)

@@ -75,6 +75,7 @@ class StoreWorker:
             return
         self.end_step()  # Not every runner ends every step.
         self._bound = self._step = step
+        self._layer_saves, self._saved_layers, self._waited_layers = [], set(), set()
         self._progress.clear()
         self._save_moves = [move for save in step.saves for move in save.moves]
         self._completions.sent.update(step.saved_requests)
@@ -172,14 +173,13 @@ class StoreWorker:
         self._finish_layer_loads()
         if step.longest_run > MAX_DECODE_TOKENS:
             known = self._hooked_layers
-            self._hooked_layers = self._waited_layers if known is None else known & self._waited_layers
+            self._hooked_layers = set(self._waited_layers) if known is None else known & self._waited_layers
         if step.saves:
             self._save([name for name in self._layers if name not in self._saved_layers])
             self._copies.append((self._layer_saves, step.saves))
         if self._exchange:
             for publish in step.publishes:
                 self._exchange.publish(publish, self._layer_saves)
-        self._layer_saves, self._saved_layers, self._waited_layers = [], set(), set()
 
     def _collect(self) -> bool:
         """Whether there is anything to report. A copy fails only if the device does, and that ends the engine."""

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ FULL, MISSING = -200, -704
 _MASTER_UNREACHABLE = {-900, -901}
 PROBE_SECONDS = 1.0
 RETRY_SECONDS = 1.0
+EVICTION_DELAYS = (0, 0.02, 0.05, 0.1)  # A full pool refuses a put, and only then makes room.
 
 
 def master_answers(address: str) -> bool:
@@ -125,11 +127,20 @@ class Pool:
 
     def get(self, names: list[str], addresses: list[int], sizes: list[int]) -> list[int]:
         """Each object's size, or a negative status. The names must differ. After a failure, bytes may still land."""
-        return self._call("batch_get_into_multi_buffers", names, _singly(addresses), _singly(sizes))
+        return self._call("batch_get_into_multi_buffers", names, [[a] for a in addresses], [[s] for s in sizes])
 
     def put(self, names: list[str], addresses: list[int], sizes: list[int]) -> list[int]:
         """Zero for each object that is stored, or a negative status."""
-        return self._call("batch_put_from_multi_buffers", names, _singly(addresses), _singly(sizes), self._placement)
+        statuses = [FULL] * len(names)
+        for delay in EVICTION_DELAYS:
+            if not (unplaced := [index for index, status in enumerate(statuses) if status == FULL]):
+                break
+            time.sleep(delay)
+            batch = [(names[index], [addresses[index]], [sizes[index]]) for index in unplaced]
+            results = self._call("batch_put_from_multi_buffers", *map(list, zip(*batch, strict=True)), self._placement)
+            for index, status in zip(unplaced, results, strict=True):
+                statuses[index] = status
+        return statuses
 
     def put_pinned(self, name: str, value: bytes) -> None:
         """Store a small object that is never evicted."""
@@ -158,7 +169,3 @@ class Pool:
         self.client = None
         if self._engine:
             self._engine.unregister(self._buffers)
-
-
-def _singly(values: list[int]) -> list[list[int]]:
-    return [[value] for value in values]

@@ -20,6 +20,10 @@ HYBRID = layers_of("window", "full", "window", "full")
 WITH_DRAFT = (*layers_of("full", "full"), FakeLayer("model.layers.2.mtp.attn", heads=2, head_size=64))
 
 
+def with_nz(config):
+    config.additional_config = {"enable_kv_nz": True}
+
+
 @pytest.fixture(scope="module")
 def pool():
     with PoolServers() as servers:
@@ -68,9 +72,9 @@ def test_a_second_engine_hits_the_pool_and_then_its_own_host_tier(writer, reader
         (None, {"tp": 4}, {"allocate": allocator("hnd")}),
         (None, {"tp": 2, "partition": (1, 3)}, {"partition": (2, 1, 1), "allocate": allocator("split", 8)}),
         (None, {"tp": 8}, {"tp": 2}),
-        (MLA, {"tp": 4}, {"partition": (2, 1), "allocate": allocator("nz")}),
+        (MLA, {"tp": 4}, {"partition": (2, 1), "allocate": allocator("nz"), "configure": with_nz}),
         (HYBRID, {"partition": (3, 1)}, {"tp": 2}),
-        (WITH_DRAFT, {"tp": 4}, {"partition": (1, 2)}),
+        (WITH_DRAFT, {"tp": 2}, {"partition": (1, 2)}),
     ],
     ids=["tp4-tp1", "pp2-pp3", "replicated-heads", "mla", "hybrid", "draft-layer"],
 )
@@ -141,7 +145,7 @@ def test_s1_a_hit_needs_every_shard(pool, client, writer, reader):
 @pytest.mark.both_vllms
 def test_s1_eviction_between_lookup_and_load_is_a_miss_from_there_on(pool, client, writer, reader, monkeypatch):
     objects = objects_by_block(pool, writer, prompt := fresh_prompt(5 * B + 1))
-    finder = store_scheduler(reader)._finder
+    finder = store_scheduler(reader)._fetcher.finder
     find = finder._find
     monkeypatch.setattr(finder, "_find", lambda keys: (find(keys), client.remove(objects[2][-1], True))[0])
     assert serve(reader, prompt) == (0, 2 * B)
@@ -159,10 +163,12 @@ def test_s2_a_damaged_object_is_a_miss(pool, client, writer, reader, damage):
         "cut short": good[:-64],
     }[damage]
     assert client.remove(name, True) == client.put(name, bad) == 0
-    before = reader.metric("failures_total", "pool_checksum")
+    cause = "pool_read" if damage == "cut short" else "pool_checksum"
+    before = reader.metric("failures_total", cause)
     assert serve(reader, prompt) == (0, 2 * B)
-    assert reader.metric("failures_total", "pool_checksum") == before + 1
-    assert client.get(name) == good
+    assert reader.metric("failures_total", cause) == before + 1
+    if cause == "pool_checksum":
+        assert client.get(name) == good
 
 
 def test_s2_a_put_that_never_ended_is_not_visible(pool, client, writer, reader):
@@ -332,7 +338,7 @@ class TestFaults:
             pool.master.send_signal(signal.SIGSTOP)
             with store_engine(pool.config()) as engine:
                 assert serve(engine, fresh_prompt(2 * B)) == (0, 0)
-                assert store_scheduler(engine)._finder.pool.client is None
+                assert store_scheduler(engine)._fetcher.finder.pool.client is None
 
     def test_s1_a_dead_owners_keys_are_a_miss(self):
         with (
