@@ -70,6 +70,26 @@ class _Launcher:
 _launcher = functools.cache(_Launcher)
 
 
+def _launch(arguments, env, log):
+    early = frozenset(item for item in env.items() if item[0].startswith(_READ_AT_IMPORT))
+    return _launcher(early).launch(arguments=arguments, env=env, log=log.name)
+
+
+def _returncode(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return os.waitstatus_to_exitcode(int(fields[-1])) if fields[0] == "Z" else None
+
+
+def run_vllm(arguments, env):
+    """Run a `vllm` command to its end. If it fails, raise RuntimeError with its output."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        pid = _launch(arguments, env, log).result()
+        while (returncode := _returncode(pid)) is None:
+            time.sleep(0.05)
+        if returncode:
+            raise RuntimeError(f"vllm {' '.join(arguments)} failed:\n{log.read()[-20000:]}")
+
+
 class Engine:
     """One `vllm serve` in a process group of its own. It starts at once; `start_all` or `with` waits until it serves.
 
@@ -89,8 +109,7 @@ class Engine:
         self._start()
 
     def _start(self):
-        early = frozenset(item for item in self._env.items() if item[0].startswith(_READ_AT_IMPORT))
-        self._pid = _launcher(early).launch(arguments=self._arguments, env=self._env, log=self._log.name)
+        self._pid = _launch(self._arguments, self._env, self._log)
         running.add(self)
 
     @property
@@ -101,8 +120,7 @@ class Engine:
     @property
     def returncode(self):
         """None while the API server's process runs."""
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return os.waitstatus_to_exitcode(int(fields[-1])) if fields[0] == "Z" else None
+        return _returncode(self.pid)
 
     def wait(self):
         """Wait until the engine serves. If it exits first, raise RuntimeError with its log."""
