@@ -283,6 +283,19 @@ def test_p_preempts_in_the_middle_and_resumes_in_other_blocks(prefix_caching):
         assert (d.computed_tokens[request.request_id], p.used_blocks, d.used_blocks) == (3, 0, 0)
 
 
+def test_a_cache_reset_on_p_counts_as_a_preemption():
+    with RigEngine(config("producer"), num_blocks=16) as p, RigEngine(config("consumer")) as d:
+        reads = hold_reads(d.ranks[0])
+        _, request = start_loading(p, d, prompt := random_prompt(200))
+        run(d, until=lambda: reads)
+        p.scheduler.reset_prefix_cache(reset_running_requests=True)
+        p.step()
+        reads.let_go()
+        run(p, d)
+        assert list(request.output_token_ids) == expected_output(prompt)
+        assert (d.computed_tokens[request.request_id], p.used_blocks, d.used_blocks) == (3, 0, 0)
+
+
 def test_d_preempts_after_the_load_and_does_not_load_again():
     with RigEngine(config("producer")) as p, RigEngine(config("consumer"), prefix_caching=False) as d:
         _, request = both_at_once(p, d, prompt := random_prompt(100), max_tokens=6)
