@@ -25,7 +25,7 @@ class _AdmissionLimit:
         self._name = name
 
     def __set__(self, scheduler: "PausingScheduler", limit: int) -> None:
-        vars(scheduler)[self._name] = limit
+        scheduler.__dict__[self._name] = limit
 
     def __get__(self, scheduler: "PausingScheduler | None", owner: type) -> Any:
         if scheduler is None or self._name not in vars(scheduler):
