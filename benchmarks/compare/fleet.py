@@ -1,0 +1,121 @@
+"""Starts each contender's engines and front door, or puts a door before engines that already run."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from benchmarks.compare.contenders import CONTENDERS, SINGLE, Contender
+from benchmarks.compare.tap import Tap
+from benchmarks.compare.wheels import NIXL
+from tests.support.engines import Engine, free_port, start_all
+from tests.support.evidence import eventually
+from tests.support.proxy import Proxy, metric_at
+
+# One launcher serves all engines only if they agree on PYTHONPATH.
+ENGINE_ENV = {"PYTHONPATH": str(NIXL.folder), "VLLM_SERVER_DEV_MODE": "1"}
+PEER_PORT = 8998  # Mooncake's default bootstrap port, for engines that already run.
+
+
+@dataclass
+class Deployment:
+    """A single engine is its own P and D."""
+
+    name: str
+    contender: Contender
+    prefill_url: str
+    decode_url: str
+    peer_port: int = PEER_PORT
+    engines: list[Engine] = field(default_factory=list)
+    url: str = ""
+    tap: Tap | None = None
+
+    @property
+    def urls(self):
+        return {self.prefill_url, self.decode_url}
+
+    def loaded_tokens(self):
+        return metric_at(self.decode_url, "vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
+
+    @contextlib.contextmanager
+    def turn(self):
+        """Engines that spin run only in their turn. It ends when every block has returned, so no lease is open."""
+        self._signal(signal.SIGCONT)
+        yield self
+        eventually(lambda: not any(metric_at(url, "vllm:kv_cache_usage_perc") for url in self.urls))
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, sig):
+        for engine in self.engines if self.contender.spins else ():
+            engine.signal(sig)
+
+
+@contextlib.contextmanager
+def deploy(options, block_size, cache_tokens):
+    """Yields a deployment for each contender, the single engine first."""
+    with contextlib.ExitStack() as stack:
+        if options.running:
+            fleet = [Deployment(name, CONTENDERS[name], urls[0], urls[-1]) for name, urls in options.running.items()]
+        else:
+            flags = _flags(options, block_size, cache_tokens)
+            # Those that spin come last, or they would slow the others' start.
+            fleet = []
+            for spinning in (False, True):
+                names = [name for name in options.contenders if CONTENDERS[name].spins == spinning]
+                fleet += (started := [_launch(name, options.model, flags, stack) for name in names])
+                start_all(*(engine for deployment in started for engine in deployment.engines))
+        for deployment in fleet:
+            with deployment.turn():
+                _open_door(deployment, options.host, stack)
+        yield sorted(fleet, key=lambda deployment: deployment.name != SINGLE)
+
+
+def _flags(options, block_size, cache_tokens):
+    return [
+        *("--dtype=bfloat16", f"--block-size={block_size}", "--max-num-batched-tokens=2048"),
+        f"--kv-cache-memory-bytes={cache_tokens * options.token_bytes}",
+        f"--max-model-len={cache_tokens - 2 * block_size}",
+        "--scheduler-cls=benchmarks.compare.fragmenting.FragmentingScheduler",
+    ]
+
+
+def _launch(name, model, flags, stack):
+    contender, engines, ports = CONTENDERS[name], [], [free_port(), free_port()]
+    roles = {"prefill": "kv_producer", "decode": "kv_consumer"} if contender.engine else {SINGLE: None}
+    for (engine_id, role), port in zip(roles.items(), ports, strict=False):
+        config, env = contender.engine(port) if role else (None, {})
+        config = config and {**config, "kv_role": role, "engine_id": engine_id, "kv_load_failure_policy": "fail"}
+        engines.append(Engine(model, config, *flags, layout=contender.layout, env=ENGINE_ENV | env))
+        stack.push(engines[-1])
+    return Deployment(name, contender, engines[0].url, engines[-1].url, ports[0], engines)
+
+
+def _open_door(deployment, host, stack):
+    contender, deployment.url = deployment.contender, deployment.decode_url
+    if contender.engine is None:
+        return
+    tap = deployment.tap = stack.enter_context(Tap(deployment.prefill_url))
+    if not contender.is_peer:
+        proxy = Proxy([tap.url], [deployment.decode_url], args=[f"--callback-host={host}"])
+        deployment.url = stack.enter_context(proxy).url
+        return
+    address = f"{host}:{free_port()}"
+    params = contender.params(urlsplit(deployment.prefill_url).hostname, deployment.peer_port)
+    command = [sys.executable, "-m", "benchmarks.compare.doors", contender.door, address]
+    command += [tap.url, deployment.decode_url, json.dumps(params)]
+    door = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+    stack.callback(door.kill)
+    if not door.stdout.readline():
+        raise RuntimeError(f"the door of {deployment.name} did not start")
+    deployment.url = f"http://{address}"
+
+
+def in_turn(fleet, repeat):
+    """Each deployment in its turn. Every repeat begins with another one."""
+    first = repeat % len(fleet)
+    for deployment in fleet[first:] + fleet[:first]:
+        with deployment.turn():
+            yield deployment
