@@ -46,6 +46,10 @@ class View(msgspec.Struct, frozen=True, array_like=True):
     tiles: Axis
     width: Count
 
+    @property
+    def is_whole_blocks(self) -> bool:
+        return self.rows == self.heads == self.tiles == Axis()
+
 
 class Group(msgspec.Struct, frozen=True, array_like=True):
     """Layers that share a block table."""
@@ -119,6 +123,7 @@ def describe(
             views = tuple(_view(tensor, spec, groups[spec.group], num_blocks, quantised) for tensor in tensors)
         except Unsupported as error:
             raise Unsupported(f"the KV cache of {name} is not supported: {error}") from None
+        views = tuple(view for view in views if not any(_lies_within(view, other) for other in views))
         layers.setdefault((spec.group, views), Layer(name, spec.group, spec.shard, spec.shards, views))
     if missing := specs.keys() - caches.keys():
         raise Unsupported(f"vLLM registered no KV cache for {min(missing)}")
@@ -153,6 +158,12 @@ def _view(tensor: "Tensor", spec: LayerSpec, group: Group, num_blocks: int, quan
             raise Unsupported(f"enable_kv_nz needs one dense head, in multiples of 16, not {tuple(tensor.shape)}")
         rows, tiles, width = Axis(rows.count, tile), Axis(width // tile, rows.count * tile), tile
     return View(tensor.data_ptr(), encoding, blocks.stride, tokens, rows, heads, tiles, width)
+
+
+def _lies_within(view: View, other: View) -> bool:
+    """A larger view of whole blocks moves the bytes of this one too, and no byte may be written twice."""
+    alike = view.is_whole_blocks and other.is_whole_blocks and view.block_stride == other.block_stride
+    return alike and view.width < other.width and 0 <= view.address - other.address <= other.width - view.width
 
 
 def _rows_and_heads(axes: list[Axis], spec: LayerSpec) -> tuple[Axis, Axis] | None:

@@ -81,10 +81,17 @@ def _layer_moves(
     if target_group.recurrent:
         require_equal("the tensor-parallel size for the recurrent state", source.shards, target.shards)
     if source_group.reach is not None:
+        if target_group.reach is None:
+            raise Unsupported(
+                f"the source keeps only a window of {target.name}, and this engine needs all of it; "
+                "pass --disable-hybrid-kv-cache-manager to both or to neither"
+            )
         require_equal("the attention window", source_group.reach, target_group.reach)
         if source_group.block_size % target_group.block_size:  # D's first block would begin before P's.
             require_equal("the block size of the sliding window", source_group.block_size, target_group.block_size)
     for theirs, ours in zip(source.views, target.views, strict=True):
+        if theirs.is_whole_blocks and ours.is_whole_blocks:  # Their encodings include their shapes.
+            require_equal("the format, block size or TP size of the unsplittable cache", theirs.encoding, ours.encoding)
         require_equal("the cache dtype or encoding", theirs.encoding, ours.encoding)
         require_equal("the number of KV heads", theirs.heads.count * source.shards, ours.heads.count * target.shards)
         require_equal("the head size", theirs.tiles.count * theirs.width, ours.tiles.count * ours.width)
