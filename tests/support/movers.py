@@ -176,8 +176,7 @@ def eventually(condition):
         time.sleep(0.02)
 
 
-def _serve(pipe, setup, seed, environment, unreliable, short_timeouts, options):
-    os.environ.update(environment)
+def _serve(pipe, setup, seed, unreliable, short_timeouts, options):
     torch.set_num_threads(1)
     with ExitStack() as stack:
         device = stack.enter_context(device_for(setup, short_timeouts, npu_index=1))
@@ -195,11 +194,11 @@ def _serve(pipe, setup, seed, environment, unreliable, short_timeouts, options):
 class PeerProcess:
     """A serving `Side` in a process of its own."""
 
-    def __init__(self, setup, seed=1, environment=(), unreliable=False, short_timeouts=False, **options):
+    def __init__(self, setup, seed=1, unreliable=False, short_timeouts=False, **options):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])
         self._pipe, theirs = context.Pipe()
-        arguments = theirs, setup, seed, dict(environment), unreliable, short_timeouts, options
+        arguments = theirs, setup, seed, unreliable, short_timeouts, options
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         theirs.close()

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import struct
 import threading
 import time
 from collections import Counter, OrderedDict
@@ -21,10 +22,13 @@ from vllm_ascend_kv.transport.messages import Endpoint
 MAX_ASCEND_REGIONS = 256
 MAX_REMEMBERED_PEERS = 4096
 
+_DETAILS = struct.Struct("<8sQ")  # The engine's boot id and an address that can be read.
+_SINK = np.empty(64 << 10, np.uint8)
 _DEFAULTS = {
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # An overflow can wedge a peer for good.
     "MC_TCP_STATUS_TIMEOUT_SEC": "5",  # Only these two end a stalled read; MC_TRANSFER_TIMEOUT cancels nothing.
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "5",
+    "MC_TCP_LANES_PER_PEER": "8",
     "MC_LOG_LEVEL": "WARNING",
     "ASCEND_TRANSFER_TIMEOUT": "5000",
 }
@@ -138,16 +142,21 @@ def shared_engine(host: str, device: Device) -> Engine:
 class _TcpLink(Link):
     """One id for each run, because only then does a final status mean that nothing more will land.
 
-    A stalled peer fails one run in each lane at a time, so the window decides how long quiet takes: two timeouts.
+    Each run gets a lane that is connected already. Mooncake has no deadline for a run that waits for one.
     """
 
     wakes = False
     DIRECT_BYTES = 256 << 10
     RUN_BYTES = 2 << 20
 
-    def __init__(self, raw: Any, name: str) -> None:
+    def __init__(self, raw: Any, name: str, readable: int) -> None:
         self._raw, self._name = raw, name
-        self.window = 2 * min(_setting("MC_TCP_LANES_PER_PEER", 4), 16)
+        self.window = min(_setting("MC_TCP_LANES_PER_PEER", 4), 16)
+        # Lanes are connected one by one, and only while runs queue for them.
+        polls = [self.start(Batch([readable], [_SINK.ctypes.data], [len(_SINK)])) for _ in range(4 * self.window)]
+        for poll in polls:
+            while not poll():
+                time.sleep(0.001)
 
     def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
         return plan.length >= (self.DIRECT_BYTES if len(plan) > self.window else 0)
@@ -205,21 +214,22 @@ class _Mooncake(Transport):
         self._device, self._regions = site.device, [*site.regions, site.staging.region]
         self._engine = shared_engine(site.host, site.device)
         self._engine.register(self._regions)
-        self.address, self.details = self._engine.name, self._engine.boot
+        self.address, self.details = self._engine.name, _DETAILS.pack(self._engine.boot, site.staging.region.start)
         self.idle_seconds = 30.0  # The connections are Mooncake's, and stay.
 
     def expect_reader(self) -> None:
         self._engine.connected = True
 
     def connect(self, peer: Endpoint, wake: Callable[[], None]) -> Link:
-        engine, name = self._engine, self._engine.name_of(peer.address, peer.details)
+        boot, staging = _DETAILS.unpack(peer.details)
+        engine, name = self._engine, self._engine.name_of(peer.address, boot)
         engine.connected = True
-        # The first transfer's handshake holds a lock that all peers need. A probe does not.
-        if engine.raw.send_probe(name):
+        # The first transfer's handshake holds a lock that all peers need, so it comes right after a sign of life.
+        if engine.raw.send_probe(name) or engine.raw.batch_transfer_sync_read(name, [], [], []):
             raise ReadError("transport", f"Mooncake cannot reach {peer.address}")
         if engine.protocol == "ascend":
             return _AscendLink(engine.raw, name, self._device, wake)
-        return _TcpLink(engine.raw, name)
+        return _TcpLink(engine.raw, name, staging)
 
     def close(self) -> None:
         self._engine.unregister(self._regions)

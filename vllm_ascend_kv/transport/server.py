@@ -67,8 +67,10 @@ class Server:
             except ValueError as error:
                 return self._send(peer, Refused(fetch.chunk, str(error)[:256]))
             waiting = _Waiting(plan, fetch.verify, expiry)
-            if not self._pack(key, waiting) and self._has_room(peer):
-                self._waiting[key] = waiting
+            if not self._pack(key, waiting):
+                if self._has_room(peer):
+                    self._waiting[key] = waiting
+                self._send(peer, Queued(fetch.chunk))
 
     def free(self, peer: Peer, free: Free) -> None:
         key = peer, free.chunk
