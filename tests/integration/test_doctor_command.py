@@ -7,10 +7,12 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 
 import pytest
 import torch
 
+from tests.support.movers import device_for
 from tests.support.npu import stand_in_npu
 from vllm_ascend_kv.config import HandoffOptions
 from vllm_ascend_kv.doctor import pairing, pattern
@@ -94,6 +96,22 @@ def test_the_listener_outlasts_a_wrong_secret_and_a_failing_transport(monkeypatc
 def test_the_doctor_outlives_its_checks(timeout, check, argument, message):
     with pytest.raises(CheckFailed, match=message), isolated(timeout, check, argument):
         pass
+
+
+@contextmanager
+def serve_on_the_stand_in(options):
+    with device_for("datadist/stand-in"), pattern.serve(options, "127.0.0.1", 0) as served:
+        yield served
+
+
+def test_the_pattern_moves_through_datadist():
+    options, check = HandoffOptions(transport="datadist"), "tests.integration.test_doctor_command:serve_on_the_stand_in"
+    with (
+        isolated(120, check, options) as served,
+        device_for("datadist/stand-in"),
+        pattern.read(options, "127.0.0.1", 0, *served) as speeds,
+    ):
+        assert speeds.keys() == pattern.SHAPES.keys()
 
 
 def test_one_wrong_byte_is_noticed():

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from unittest.mock import patch
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -68,7 +69,8 @@ class QueuedWrites(TorchFunctionMode):
             self._npu.torch_calls += 1
         if function is not torch.Tensor.index_copy_:
             return function(*args, **(kwargs or {}))
-        self._stream.launch(lambda: function(*args, **(kwargs or {})))
+        in_this_mode = torch.inference_mode(torch.is_inference_mode_enabled())(function)
+        self._stream.launch(lambda: in_this_mode(*args, **(kwargs or {})))
         return args[0]
 
 
@@ -140,8 +142,7 @@ def stand_in_npu(index=3, old_cann=False):
     npu = StandInNpu(load_acl(old_cann))
     npu.set_device(index)
     with ExitStack() as stack:
-        sys.modules["torch_npu"] = ModuleType("torch_npu")
-        stack.callback(sys.modules.pop, "torch_npu")
+        stack.enter_context(pytest.MonkeyPatch.context()).setitem(sys.modules, "torch_npu", ModuleType("torch_npu"))
         stack.enter_context(patch.object(torch, "npu", npu, create=True))
         stack.enter_context(
             patch.multiple(

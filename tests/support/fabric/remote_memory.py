@@ -69,11 +69,13 @@ class Connection:
         _, length = _RUN.unpack(self._socket.recv(_RUN.size, socket.MSG_WAITALL))
         self._socket.settimeout(None)
         self.greeting = self._socket.recv(length, socket.MSG_WAITALL) if length else b""
+        self._one_read = threading.Lock()  # Ranks in one process share an engine, and so a connection.
 
     def read(self, runs, timeout):
         """A timeout cancels nothing: the bytes may go on landing for most of another one."""
         try:
-            in_thread(lambda: self._read(runs)).result(timeout)
+            with self._one_read:
+                in_thread(lambda: self._read(runs)).result(timeout)
         except TimeoutError:
             threading.Timer(0.5 * timeout, self.close).start()
             raise
