@@ -85,6 +85,15 @@ def test_a_gather_is_cut_into_chunks(npu, monkeypatch):
     assert npu.torch_calls == 1 + 2 * 3
 
 
+def test_a_cache_that_was_allocated_in_inference_mode_is_written(npu):
+    with torch.inference_mode():
+        layer = Layer("device")
+    layer.buffer.tensor.numpy()[:] = 0
+    layer.copier.copy([layer.packing(SHUFFLED, HEADS).reversed()])
+    assert npu.torch_calls == 3
+    assert not layer.keys[SHUFFLED].any()
+
+
 def test_a_cann_without_batches_gets_a_loop():
     with stand_in_npu(old_cann=True) as npu:
         before = npu.device_calls()

@@ -35,9 +35,10 @@ class Gather:
         return 1 + 2 * ceil(self.rows.shape[1] / self._rows_per_chunk)
 
     def enqueue(self) -> None:
-        rows = torch.from_numpy(self.rows).to(self.source.device)
-        for sources, targets in rows.split(self._rows_per_chunk, dim=1):
-            self.target.index_copy_(0, targets, self.source.index_select(0, sources))
+        with torch.inference_mode():  # A cache that was allocated in this mode can only be written in it.
+            rows = torch.from_numpy(self.rows).to(self.source.device)
+            for sources, targets in rows.split(self._rows_per_chunk, dim=1):
+                self.target.index_copy_(0, targets, self.source.index_select(0, sources))
 
 
 class Allocations:
