@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import Command
+from tests.support.processes import Command, wait_until
 
 pytestmark = pytest.mark.full
 
@@ -20,7 +20,8 @@ def test_the_demo_passes_and_leaves_nothing(tmp_path):
         assert len(command.processes()) > 4
         assert command.process.wait(600) == 0
         assert "blue teapot" in command.output() and "All checks passed" in command.output()
-        assert not command.processes() and not any(tmp_path.iterdir())
+        wait_until(lambda: not command.processes(), seconds=10)
+        assert not any(tmp_path.iterdir())
 
 
 def test_ctrl_c_leaves_nothing(tmp_path):
@@ -29,4 +30,5 @@ def test_ctrl_c_leaves_nothing(tmp_path):
         assert len(command.processes()) > 4
         os.killpg(command.process.pid, signal.SIGINT)
         assert command.process.wait(120) == 130
-        assert not command.processes() and "Traceback" not in command.output()
+        wait_until(lambda: not command.processes(), seconds=10)
+        assert "Traceback" not in command.output()

@@ -49,6 +49,8 @@ def test_each_engine_gets_its_own_devices_role_and_flags(up):
         ("m --kv-transfer-config {", "--kv-transfer-config"),
         ("m --kv-transfer-config []", "JSON object"),
         ("m --kv-transfer-config.kv_role x", "one JSON object"),
+        ("m --pool --store-options []", "JSON object"),
+        ("m --pool-size 1GiB", "need --pool"),
         ("--seed 1 m", "must come before"),
         ("""m --decode-flags '"'""", "quotation"),
     ],

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+DEFAULT_POOL_SIZE = "4GiB"
 PASS_UNKNOWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -17,12 +18,15 @@ def up(
     host: Annotated[str, typer.Option(help="The address that clients connect to.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port that clients connect to.")] = 8000,
     pool: Annotated[bool, typer.Option("--pool", help="Also share prefixes through a Mooncake pool.")] = False,
-    pool_size: Annotated[str, typer.Option(help="The pool's memory.")] = "4GiB",
+    pool_size: Annotated[str, typer.Option(help="The pool's memory.", show_default=DEFAULT_POOL_SIZE)] = "",
+    store_options: Annotated[str, typer.Option(metavar="JSON", help="The store connector's options.")] = "{}",
     prefill_flags: Annotated[str, typer.Option(help="`vllm serve` flags for the prefill engines only.")] = "",
     decode_flags: Annotated[str, typer.Option(help="`vllm serve` flags for the decode engines only.")] = "",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the commands.")] = False,
 ) -> None:
     """Start and supervise engines and a proxy on this host. Any other flag goes to every `vllm serve`."""
+    import msgspec
+
     from vllm_ascend_kv.launch.deployment import Deployment, available_npus, shared_secret
     from vllm_ascend_kv.launch.supervisor import LaunchError, Supervisor
 
@@ -32,6 +36,12 @@ def up(
         p_flags, d_flags = ([*context.args, *shlex.split(flags)] for flags in (prefill_flags, decode_flags))
     except ValueError as error:
         raise typer.BadParameter(f"--prefill-flags or --decode-flags: {error}") from None
+    try:
+        store = msgspec.json.decode(store_options, type=dict)
+    except ValueError as error:
+        raise typer.BadParameter(f"--store-options must be a JSON object: {error}") from None
+    if not pool and (store or pool_size):
+        raise typer.BadParameter("--pool-size and --store-options need --pool")
 
     supervisor = Supervisor(lambda service, line: typer.echo(f"[{service.name}] {line}"), shared_secret())
     try:
@@ -39,8 +49,8 @@ def up(
             npus = available_npus()
             if not npus:
                 _say("Using the CPU platform, which is for trying and testing.")
-            size = pool_size if pool else None
-            deployment = Deployment(model, [p_flags] * prefill, [d_flags] * decode, port, host, size, npus)
+            size = (pool_size or DEFAULT_POOL_SIZE) if pool else None
+            deployment = Deployment(model, [p_flags] * prefill, [d_flags] * decode, port, host, size, npus, store)
             services = deployment.services(supervisor.reserve_port)
             for service in services:
                 typer.echo(service.shell_line())

@@ -17,7 +17,9 @@ from vllm_ascend_kv.launch.deployment import Deployment, available_npus, shared_
 from vllm_ascend_kv.launch.supervisor import LaunchError, Service, Supervisor
 
 PROMPT = f"{STORY}\n\n{QUESTION}"
-POOL_SIZE = None
+POOL_SIZE = "512MiB"
+STORE_OPTIONS = {"host_size": "512MiB", "lookup_seconds": 10, "fetch_seconds": 30}  # Patient, for a busy laptop.
+BLOCK_SIZE = 128
 ENGINE_FLAGS = ("--enforce-eager", "--max-model-len=2048", "--max-num-batched-tokens=2048", "--max-num-seqs=4")
 TOLERANCES = {"float32": 1e-3, "float16": 5e-2}  # Of a log-probability. Ascend's attention has no float32.
 
@@ -37,11 +39,15 @@ def run(console: Console, model: str) -> bool:
             folder = _fetched(model)
         dtype = "float16" if npus else "float32"
         kv_config = {"kv_connector_extra_config": {"trace_file": trace.name}}
-        flags = [*ENGINE_FLAGS, f"--dtype={dtype}", "--kv-transfer-config", json.dumps(kv_config)]
-        deployment = Deployment(folder, [flags], [flags], runner.reserve_port(), pool_size=POOL_SIZE, npus=npus)
+        flags = [*ENGINE_FLAGS, f"--dtype={dtype}", f"--block-size={BLOCK_SIZE}"]
+        flags += ["--kv-transfer-config", json.dumps(kv_config)]
+        deployment = Deployment(
+            folder, [flags], [flags], runner.reserve_port(), pool_size=POOL_SIZE, npus=npus, store_options=STORE_OPTIONS
+        )
         services = {service.name: service for service in deployment.services(runner.reserve_port)}
 
-        console.print(f"[bold]1. Start a prefill engine (P) and a decode engine (D) on {'NPUs' if npus else 'the CPU'}")
+        device = "NPUs" if npus else "the CPU"
+        console.print(f"[bold]1. Start a prefill engine (P) and a decode engine (D) on {device}, a pool and the proxy")
         for service in services.values():
             runner.start(replace(service, stop_seconds=0) if not npus else service)
         spinner = Spinner("dots")
@@ -51,7 +57,7 @@ def run(console: Console, model: str) -> bool:
         prefill_url, decode_url, proxy_url = (services[name].url for name in ("prefill-0", "decode-0", "proxy"))
         steps = Steps(console, Path(trace.name), TOLERANCES[dtype], prefill_url, decode_url, proxy_url)
         try:
-            steps.compare(steps.hand_off())
+            steps.reuse(steps.compare(steps.hand_off()))
         except (LaunchError, OSError) as error:
             runner.raise_if_any_exited()
             raise LaunchError(str(error)) from None
@@ -96,9 +102,7 @@ class Steps:
             finish = max(computed.values())
             early = sum(arrival < finish for arrival in received.values())
             tail = 1000 * (max(received.values()) - finish)
-            self._check(
-                True, f"{early} of {layers} layers arrived while P was still computing; the rest took {tail:.0f} ms."
-            )
+            self._note(f"{early} of {layers} layers arrived while P was computing; the rest took {tail:.0f} ms more.")
         return answer
 
     def compare(self, handed_off: Answer) -> Answer:
@@ -106,6 +110,20 @@ class Steps:
         alone = self._stream(self.prefill_url, "alone")
         self._check_same(handed_off, alone)
         return alone
+
+    def reuse(self, alone: Answer) -> None:
+        self.console.print("\n[bold]4. Ask D alone, which finds in the pool what P has just computed")
+        both_prompts = 2 * (alone.prompt_tokens // BLOCK_SIZE * BLOCK_SIZE)
+        wait_for(lambda: counter(self.prefill_url, "ascend_kv_saved_tokens_total", path="pool") >= both_prompts, 10)
+        before = self._loaded("pool")
+        answer = self._stream(self.decode_url, "alone")  # With this salt, the hand-off's KV is of no use to D.
+        self._check_loaded("pool", before, answer, "from the pool")
+        self._check_same(answer, alone)
+        reused, afresh = answer.first_token_seconds, alone.first_token_seconds
+        self._note(f"The first token took {reused:.2f} s, against {afresh:.2f} s in step 3.")
+
+    def _note(self, text: str) -> None:
+        self.console.print(display.indented(f"  {text}"))
 
     def _stream(self, url: str, salt: str) -> Answer:
         answer, spinner = Answer(), Spinner("dots", "reading the story")

@@ -37,6 +37,7 @@ class Deployment:
     host: str = "127.0.0.1"
     pool_size: str | None = None
     npus: Sequence[str] = field(default_factory=list)  # With none, the engines run on the CPU platform.
+    store_options: Mapping[str, Any] = field(default_factory=dict)
 
     def services(self, reserve_port: Callable[[], int]) -> list[Service]:
         """In the order to start them. They stop in reverse, so the proxy drains while the engines still serve."""
@@ -52,12 +53,27 @@ class Deployment:
             port = reserve_port()
             command = [*_VLLM, "serve", self.model, "--host", "127.0.0.1", "--port", str(port)]
             command += ["--disable-access-log-for-endpoints", "/health,/metrics", *flags]
-            command += ["--kv-transfer-config", json.dumps(_kv_config(role, kv_config, pool))]
+            command += ["--kv-transfer-config", json.dumps(self._kv_config(role, kv_config, pool))]
             engines.append(Service(f"{role}-{index}", command, port, env=env))
             proxy_flags += [f"--{role}", engines[-1].url]
         command = [*_ASCEND_KV, "proxy", "--host", self.host, "--port", str(self.port), *proxy_flags]
         proxy = Service("proxy", command, self.port, self.host, stop_seconds=PROXY_DRAIN_SECONDS + 5)
         return [*([pool] if pool else []), *engines, proxy]
+
+    def _kv_config(self, role: str, given: dict[str, Any], pool: Service | None) -> dict[str, Any]:
+        handoff = {"kv_connector": "AscendKVLayerwiseConnector", **given, "kv_role": _KV_ROLES[role]}
+        if pool is None:
+            return handoff
+        store = {
+            "kv_connector": "AscendKVStoreConnector",
+            "kv_role": _STORE_ROLES[role],
+            "kv_connector_extra_config": {**self.store_options, "master": f"{pool.host}:{pool.port}"},
+        }
+        return {
+            **{name: handoff[name] for name in ("kv_role", "kv_load_failure_policy") if name in handoff},
+            "kv_connector": "MultiConnector",
+            "kv_connector_extra_config": {"connectors": [handoff, store]},
+        }
 
     def _environments(self, devices: Sequence[int]) -> list[dict[str, str]]:
         if not self.npus:
@@ -111,20 +127,3 @@ def _read_flags(flags: Sequence[str]) -> tuple[int, dict[str, Any], list[str]]:
     if not isinstance(found.kv_transfer_config, dict):
         raise LaunchError("--kv-transfer-config must be a JSON object.")
     return math.prod(devices), found.kv_transfer_config, others
-
-
-def _kv_config(role: str, given: dict[str, Any], pool: Service | None) -> dict[str, Any]:
-    handoff = {"kv_connector": "AscendKVLayerwiseConnector", **given, "kv_role": _KV_ROLES[role]}
-    if pool is None:
-        return handoff
-    store = {
-        "kv_connector": "AscendKVStoreConnector",
-        "kv_role": _STORE_ROLES[role],
-        "kv_connector_extra_config": {"master": f"{pool.host}:{pool.port}"},
-    }
-    return {
-        "kv_connector": "MultiConnector",
-        "kv_role": _KV_ROLES[role],
-        "kv_load_failure_policy": given.get("kv_load_failure_policy", "recompute"),  # So that a pool fault is a miss.
-        "kv_connector_extra_config": {"connectors": [handoff, store]},
-    }
