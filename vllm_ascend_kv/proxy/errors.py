@@ -1,5 +1,7 @@
 """How a request can go wrong, and the OpenAI-style error that the client then gets."""
 
+from collections.abc import Mapping
+
 import msgspec
 from aiohttp import web
 
@@ -7,11 +9,13 @@ from aiohttp import web
 class ErrorReply(Exception):
     """Ends the request with this status and body."""
 
-    def __init__(self, status: int, body: bytes, content_type: str = "application/json") -> None:
-        super().__init__(f"HTTP {status}: {body[:300].decode(errors='replace')}")
+    def __init__(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
         self.status = status
         self.body = body
-        self.content_type = content_type
+        self.headers = headers or {"Content-Type": "application/json"}
+
+    def __str__(self) -> str:
+        return f"HTTP {self.status}: {self.body[:300].decode(errors='replace')}"
 
     @classmethod
     def saying(cls, status: int, message: str) -> "ErrorReply":
@@ -19,8 +23,11 @@ class ErrorReply(Exception):
         error = {"message": message, "type": kind, "param": None, "code": status}
         return cls(status, msgspec.json.encode({"error": error}))
 
+    def hide(self, secret: str) -> None:
+        self.body = self.body.replace(secret.encode(), b"hidden")
+
     def response(self) -> web.Response:
-        return web.Response(status=self.status, body=self.body, content_type=self.content_type)
+        return web.Response(status=self.status, body=self.body, headers=self.headers)
 
 
 class EngineLost(Exception):

@@ -34,9 +34,11 @@ class Fleet:
 
 class LegFailed(Exception):
     def __init__(self, engine: Engine, cause: EngineLost | ErrorReply) -> None:
-        super().__init__(str(cause) if isinstance(cause, EngineLost) else f"{engine} answered {cause}")
         self.engine = engine
         self.cause = cause
+
+    def __str__(self) -> str:
+        return str(self.cause) if isinstance(self.cause, EngineLost) else f"{self.engine} answered {self.cause}"
 
     def reply(self) -> ErrorReply:
         return self.cause if isinstance(self.cause, ErrorReply) else ErrorReply.saying(502, f"The {self}")
@@ -147,10 +149,7 @@ class Exchange:
             await decode_leg
         except LegFailed as failure:
             if isinstance(failure.cause, ErrorReply):  # vLLM's validation errors can quote the whole request.
-                body = failure.cause.body.replace(transfer.id.encode(), b"hidden")
-                raise LegFailed(
-                    failure.engine, ErrorReply(failure.cause.status, body, failure.cause.content_type)
-                ) from None
+                failure.cause.hide(transfer.id)
             raise
         finally:
             if not _succeeded(decode_leg):

@@ -4,6 +4,7 @@ No probe passes through an engine's step loop, so a long prefill or a deep queue
 """
 
 import asyncio
+import errno
 
 import aiohttp
 
@@ -11,6 +12,9 @@ from vllm_ascend_kv.proxy.engines import Engine, Health
 
 PROBE_INTERVAL_SECONDS = 1.0
 SILENCE_SECONDS = 12.0
+
+# Other failures to connect say nothing about open requests. Running out of descriptors is even our own fault.
+_UNREACHABLE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ETIMEDOUT)
 
 
 async def watch(engine: Engine, session: aiohttp.ClientSession) -> None:
@@ -34,9 +38,9 @@ async def _probe_server(engine: Engine, session: aiohttp.ClientSession) -> tuple
     except aiohttp.ClientConnectorDNSError:
         return Health.CLOSED, "its name does not resolve"
     except aiohttp.ClientConnectorError as error:
-        if isinstance(error.os_error, ConnectionError):
-            return Health.CLOSED, "it refuses connections"
-        return Health.STUCK, str(error)
+        if error.errno in _UNREACHABLE:
+            return Health.STUCK, str(error)
+        return Health.CLOSED, "it refuses connections" if error.errno == errno.ECONNREFUSED else str(error)
     except aiohttp.ClientError as error:
         return Health.CLOSED, f"{type(error).__name__}: {error}"
     if response.status == 200:

@@ -79,7 +79,7 @@ class Relay:
         )
         if answer.status >= 300:
             async with answer:
-                raise ErrorReply(answer.status, await answer.read(), answer.content_type)
+                raise ErrorReply(answer.status, await answer.read(), _forwarded(answer.headers))
         return answer
 
     async def _forward_stream(self, answer: aiohttp.ClientResponse, cached_tokens: CachedTokens) -> None:

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.stub_deployment import deployment, documents, hang, in_event_loop, refuse, until
 from tests.support.stub_engine import DONE, StubEngine, event
-from vllm_ascend_kv.proxy import health
+from vllm_ascend_kv.proxy import health, pairing
 
 TOKEN = event({"choices": [{"text": "a"}]})
 AHEAD_OF_ANY_TOKEN = (
@@ -175,3 +175,27 @@ async def test_a_restarted_engine_serves_before_the_next_health_check(monkeypatc
         assert status == 502 and d.url.encode() in answer
         await d.start()
         await site.complete()
+
+
+@in_event_loop
+async def test_d_stops_waiting_for_a_p_that_failed_after_the_first_token(monkeypatch):
+    monkeypatch.setattr(pairing, "LATE_PREFILL_VISIT_SECONDS", 0)
+    token_arrived = asyncio.Event()
+
+    async def fail_later(engine, call):
+        await token_arrived.wait()
+        return await refuse(500)(engine, call)
+
+    async def visit_after_a_token(engine, call):
+        stream = await call.open_stream()
+        await stream.write(TOKEN)
+        await engine.meet(call)
+        await stream.write(DONE)
+        return stream
+
+    async with deployment() as site:
+        site.prefill[0].behaviour, site.decode[0].behaviour = fail_later, visit_after_a_token
+        async with site.open(stream=True) as response:
+            token_arrived.set()
+            assert await response.read() == TOKEN + DONE
+        assert site.decode[0].calls[0].pairings[0].result().ticket is None

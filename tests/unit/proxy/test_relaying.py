@@ -183,3 +183,30 @@ async def test_a_streamed_response_object_is_edited_too():
         site.prefill[0].behaviour, site.decode[0].behaviour = prefill, decode
         answer = await site.post("/v1/responses", stream=True)
         assert answer == (200, b"event: done\n" + event({"response": completed(16)}))
+
+
+@in_event_loop
+async def test_usage_in_the_first_event_is_edited():
+    def report(cached_tokens):
+        return event({"choices": [{"text": "a"}], "usage": {"prompt_tokens_details": {"cached_tokens": cached_tokens}}})
+
+    async def report_continuously(engine, call):
+        stream = await call.open_stream()
+        await engine.meet(call)
+        await stream.write(report(99) * 2 + DONE)
+        return stream
+
+    async with deployment() as site:
+        site.prefill[0].cached_tokens, site.decode[0].behaviour = 16, report_continuously
+        assert await site.post(stream=True) == (200, report(16) * 2 + DONE)
+
+
+@in_event_loop
+async def test_a_refusal_keeps_its_headers():
+    async def be_busy(engine, call):
+        return web.Response(status=429, text="busy", headers={"Retry-After": "3"})
+
+    async with deployment() as site:
+        site.prefill[0].behaviour = be_busy
+        async with site.open() as response:
+            assert (response.status, response.content_type, response.headers["Retry-After"]) == (429, "text/plain", "3")
