@@ -26,6 +26,7 @@ from vllm_ascend_kv.transport.channel import Peer
 # With two, the next read is queued while one runs. Layers that become ready meanwhile merge into a third.
 READS_PER_RANK = 2
 ABORTED = Failure("aborted", "the request ended during its load")
+RELEASED = Failure("released", "this engine's scheduler or another of its ranks has given the claim up")
 
 
 class Order(NamedTuple):
@@ -118,7 +119,7 @@ class Load:
     def fail(self, failure: Failure) -> None:
         if self.failure is None and not self._confirmed:
             self.failure = failure
-            if failure is not ABORTED:
+            if failure not in (ABORTED, RELEASED):  # Whoever released it has said why.
                 self._context.report(self.order.key, self.order.producer, failure)
                 # The other ranks may be waiting for layers that will never come. P now turns them away.
                 self._context.send(self.order.producer, Release(self.order.key, self.order.claim, self.order.offer))
@@ -146,7 +147,7 @@ class Load:
 
     def _on_offer(self, offer: Offer, now: float) -> None:
         if offer.state in (State.UNKNOWN, State.GONE) or offer.offer != self.order.offer:
-            self.fail(Failure("offer_gone", offer.reason or "P no longer has the offer"))
+            self.fail(RELEASED if offer.state is State.UNKNOWN else Failure("offer_gone", offer.reason))
             return
         self._restart_if_newer(offer.attempt)
         if offer.state is State.ADMITTED and offer.attempt == self._attempt:
