@@ -34,6 +34,8 @@ def storable_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
     groups = engine.supported_groups(vllm_config, kv_cache_config)
     if not groups:
         raise Unsupported("this model has no KV cache to store")
+    if engine.uses_nz(vllm_config):
+        raise Unsupported("the store does not support enable_kv_nz, under which the rest of a hit cannot be prefilled")
     if any(group.recurrent for group in groups):
         raise Unsupported("the store does not support recurrent state (Mamba, GDN); the hand-off connectors do")
     for group, described in zip(groups, kv_cache_config.kv_cache_groups, strict=True):

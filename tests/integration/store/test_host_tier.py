@@ -65,10 +65,10 @@ def test_a_damaged_slot_is_seen_by_these_tests():
         {"allocate": allocator("split")},
         {"allocate": allocator("fused")},
         {"allocate": allocator("paged", kernel_block_size=8)},
-        {"layers": layers_of("mla", "mla"), "allocate": allocator("nz"), "tp": 2},
+        {"layers": layers_of("mla", "mla"), "tp": 2},
         {"layers": HYBRID, "partition": (1, 3)},
     ],
-    ids=["tp2-pp2", "tp8", "split", "fused", "kernel-blocks", "mla-nz", "hybrid-pp2"],
+    ids=["tp2-pp2", "tp8", "split", "fused", "kernel-blocks", "mla", "hybrid-pp2"],
 )
 def test_layouts_and_parallelism(settings):
     with store_engine(host_config(), **settings) as engine:
@@ -236,6 +236,14 @@ def test_random_traffic_on_tiny_caches(seed):
 def test_recurrent_state_is_refused_by_name():
     with pytest.raises(Unsupported, match="recurrent state"):
         store_engine(host_config(), layers=layers_of("full", "state"))
+
+
+def test_nz_order_is_refused_by_name():
+    def with_nz(config):
+        config.additional_config = {"enable_kv_nz": True}
+
+    with pytest.raises(Unsupported, match="enable_kv_nz"):
+        store_engine(host_config(role="consumer"), layers=layers_of("mla"), configure=with_nz)
 
 
 def test_a_tier_smaller_than_a_block_is_refused():

@@ -8,6 +8,7 @@ import pytest
 from tests.support.evidence import fresh_prompt, handoff_config
 from tests.support.fake_model import FakeLayer, allocator, layers_of
 from tests.support.handoffs import both_at_once
+from tests.support.multi import multi_config
 from tests.support.pool import PoolServers, kill
 from tests.support.processes import wait_until
 from tests.support.rig import expected_output, run
@@ -18,10 +19,6 @@ BLOCK_BYTES = 4 * B * 4 * 32 * 2 * 2
 MLA = layers_of("mla", "mla", "mla")
 HYBRID = layers_of("window", "full", "window", "full")
 WITH_DRAFT = (*layers_of("full", "full"), FakeLayer("model.layers.2.mtp.attn", heads=2, head_size=64))
-
-
-def with_nz(config):
-    config.additional_config = {"enable_kv_nz": True}
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +69,7 @@ def test_a_second_engine_hits_the_pool_and_then_its_own_host_tier(writer, reader
         (None, {"tp": 4}, {"allocate": allocator("hnd")}),
         (None, {"tp": 2, "partition": (1, 3)}, {"partition": (2, 1, 1), "allocate": allocator("split", 8)}),
         (None, {"tp": 8}, {"tp": 2}),
-        (MLA, {"tp": 4}, {"partition": (2, 1), "allocate": allocator("nz"), "configure": with_nz}),
+        (MLA, {"tp": 4}, {"partition": (2, 1)}),
         (HYBRID, {"partition": (3, 1)}, {"tp": 2}),
         (WITH_DRAFT, {"tp": 2}, {"partition": (1, 2)}),
     ],
@@ -239,12 +236,12 @@ def test_an_abort_during_a_lookup_or_a_fetch_frees_everything(writer, reader):
 
 
 @pytest.mark.both_vllms
+@pytest.mark.parametrize("ascend", [False, True])
 @pytest.mark.parametrize("store_first", [True, False])
-def test_s10_beside_a_handoff_each_token_has_one_owner_and_p_is_released(pool, reader, store_first):
+def test_s10_beside_a_handoff_each_token_has_one_owner_and_p_is_released(pool, reader, store_first, ascend):
     def both(role):
         children = [pool.config(), handoff_config(role, offer_seconds=600)][:: 1 if store_first else -1]
-        options = {"connectors": children}
-        return {"kv_connector": "MultiConnector", "kv_role": f"kv_{role}", "kv_connector_extra_config": options}
+        return multi_config(*children, ascend=ascend)
 
     def hand_off(prompt, max_tokens=3):
         before = [d.metric("tokens_total", path) for path in ("handoff", "host")]
