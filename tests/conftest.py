@@ -1,7 +1,11 @@
 import logging
+import os
 import sys
 
 import pytest
+
+# Two vLLM versions that share a cache evict each other's model descriptions, which take long to rebuild.
+os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(sys.prefix, "vllm-cache"))
 
 
 @pytest.hookimpl(wrapper=True)
