@@ -53,12 +53,14 @@ void run_plans(const std::shared_ptr<Npu>& npu, bool from_device, bool to_device
       plan.entries.push_back({{source.region.start + below(kSize), target.region.start + kSize - i * size, length}});
 
     std::vector<char> expected(kSize);
-    bool sound = true;
+    bool sound = true, reads_target = false;
     for (const Entry& entry : plan.entries)
       for_each_run(entry.first, plan.repeats, [&](const Run& run) {
+        reads_target |= run.source >= target.region.start && run.source < target.region.start + kSize;
         sound = sound && run.source >= source.region.start && run.source + length <= source.region.start + kSize;
         if (sound) std::memcpy(&expected[run.target - target.region.start], pointer(run.source), length);
       });
+    if (reads_target) continue;  // The allocator made the two regions neighbours.
     if (below(4) == 0) {
       constexpr int64_t extremes[] = {INT64_MIN, INT64_MIN + 1, -(int64_t{1} << 62), int64_t{1} << 62, INT64_MAX};
       Run& run = plan.entries.back().first;

@@ -1,5 +1,7 @@
 import itertools
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -179,6 +181,22 @@ def test_buffers_are_aligned_and_say_where_they_are(device, place):
 def test_malformed_plans_are_refused(plan, message):
     with pytest.raises(ValueError, match=message):
         Copier(Device(), []).copy([plan])
+
+
+def test_other_threads_run_during_a_copy():
+    device, seen = Device(), threading.Event()
+    source, target = device.allocate(8 << 20), device.allocate(8 << 20)
+    copier = Copier(device, [source.region, target.region])
+    plans, deadline = [Plan.of([source.region.start], [target.region.start], [8 << 20])], time.monotonic() + 60
+    watcher, interval = threading.Timer(0.01, seen.set), sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # So only the copier can give the GIL away.
+    try:
+        watcher.start()
+        while not seen.is_set() and time.monotonic() < deadline:
+            copier.copy(plans)
+        assert seen.is_set()
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_impossible_regions_and_devices_are_refused():

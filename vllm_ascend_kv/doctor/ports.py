@@ -39,7 +39,7 @@ def check_ports(options: HandoffOptions, workers: int) -> Iterator[Finding]:
         )
         return
     free, needed = sum(_is_free(host, port) for port in ports), 1 + PORTS_PER_WORKER * workers
-    summary = f"{free} of the ports {options.ports} are free; an engine with {workers} workers takes up to {needed}."
+    summary = f"{free} of the ports {options.ports} are free; an engine at TP {workers} takes up to {needed}."
     if free >= needed:
         yield Finding("ok", "ports", summary)
     else:
