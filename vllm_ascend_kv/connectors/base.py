@@ -1,9 +1,15 @@
 """What all our connectors answer alike: statistics, completions, and what they declare to vLLM."""
 
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorRole,
+    SupportsHMA,
+)
 
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.connectors.stats import PromMetrics, Stats
@@ -19,11 +25,35 @@ class Completions:
     failed: dict[str, list[int]] = field(default_factory=dict)  # With the blocks that the load was to fill.
 
 
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    """One worker's descriptions, by connector class: vLLM 0.23's MultiConnector passes on only its first child's."""
+
+    descriptions: dict[str, Any]
+
+
+_connectors: "weakref.WeakSet[Connector]" = weakref.WeakSet()
+
+
 class Connector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._recorder = Recorder()
         self._invalid_blocks: set[int] = set()
+        _connectors.add(self)
+
+    def _description(self) -> Any:
+        """What this worker tells its scheduler at start-up."""
+        raise NotImplementedError
+
+    def get_handshake_metadata(self) -> Handshake:
+        siblings = [c for c in _connectors if c._kv_cache_config is self._kv_cache_config and c.role == self.role]
+        return Handshake({type(sibling).__name__: sibling._description() for sibling in siblings})
+
+    def _descriptions(self, handshakes: dict[Any, Any]) -> list[Any]:
+        if not all(isinstance(handshake, Handshake) for handshake in handshakes.values()):
+            raise ValueError(f"{type(self).__name__} got another connector's handshake; vLLM 0.23 passes on only one")
+        return [handshakes[rank].descriptions[type(self).__name__] for rank in sorted(handshakes)]
 
     def _take_completions(self, finished_request_ids: set[str]) -> Completions:
         raise NotImplementedError

@@ -85,8 +85,8 @@ class AscendKVStoreConnector(Connector):
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self._scheduler.block_pool = gpu_block_pool
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, WorkerDescription]) -> None:
-        self._scheduler.describe_workers([metadata[rank] for rank in sorted(metadata)])
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
+        self._scheduler.describe_workers(self._descriptions(metadata))
 
     set_xfer_handshake_metadata = set_xfer_handshake_metadata_pp_aware
 
@@ -135,7 +135,7 @@ class AscendKVStoreConnector(Connector):
         self.shutdown()  # A runner that profiles with a small cache registers twice.
         self._worker = StoreWorker(self._vllm_config, cache, self._options, self._recorder)
 
-    def get_handshake_metadata(self) -> WorkerDescription | None:
+    def _description(self) -> WorkerDescription | None:
         return self._worker.description() if self._worker else None
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
