@@ -80,7 +80,7 @@ arrivals = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])
-@settings(max_examples=int(os.environ.get("PAUSING_EXAMPLES", 25)), deadline=None, derandomize=True)
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(
     caps=st.builds(Caps, st.integers(1, MAX_NUM_SEQS - 1), st.integers(40, 200), st.integers(1, 4)),
     num_blocks=st.sampled_from([9, 12, 64]),
