@@ -1,7 +1,10 @@
 """Every difference between the supported vLLM versions, found by feature and not by number."""
 
+import copy
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
@@ -16,6 +19,8 @@ _FAILED_ALLOCATION_BLOCKS_LOADS = not CAN_FAIL_REQUESTS
 
 # These are matched against class names, so that vllm-ascend's subclasses count and absent classes do no harm.
 _UNSUPPORTED_KINDS = ("RSWA", "DFlash", "CircularBuffer", "KPoolTail", "Sink", "HiSparse", "Cross", "HiddenState")
+# For each block pool, the request that `would_block_loads` has held back the longest.
+_held_back: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class ScheduledRequest(NamedTuple):
@@ -42,10 +47,20 @@ def layer_specs(group: Any) -> dict[str, Any]:
 
 
 def tokens_per_row(spec: Any) -> int:
-    ratio = getattr(spec, "tokens_per_state", None) or getattr(spec, "compress_ratio", 1)
+    if not hasattr(spec, "tokens_per_state") and getattr(spec, "compress_ratio", 1) > 1:
+        # vllm-ascend then counts blocks in rows, and vLLM in tokens.
+        raise Unsupported("compressed KV caches (DeepSeek V4) need vLLM 0.35")
+    ratio = getattr(spec, "tokens_per_state", 1)
     if ratio != int(ratio):
         raise Unsupported(f"a cache with {ratio} tokens for each entry is not supported")
     return max(1, int(ratio))
+
+
+def head_major_pairs(cache_config: Any) -> bool:
+    """Whether vllm-ascend lays K and V out as HND. Where vLLM lacks this setting, it ignores the variable too."""
+    if not hasattr(cache_config, "kv_cache_layout"):
+        return False
+    return (cache_config.kv_cache_layout or os.getenv("VLLM_KV_CACHE_LAYOUT")) in ("HND", "LBHNC", "BLHNC")
 
 
 def cache_groups(kv_cache_config: Any) -> list[Group]:
@@ -57,14 +72,18 @@ def _cache_group(group: Any) -> Group:
     if hasattr(group, "manager_config"):
         kind, settings, block_size = group.manager_cls, group.manager_config.params, group.block_size
     else:
-        kind = settings = specs[0] if specs else group.kv_cache_spec
+        # A pipeline stage may have no layer of this group.
+        kind = settings = next(iter(getattr(group.kv_cache_spec, "kv_cache_specs", {}).values()), group.kv_cache_spec)
         block_size = group.kv_cache_spec.block_size
     for thing in (kind, *specs):
         if any(is_a(thing, name) for name in _UNSUPPORTED_KINDS):
-            raise Unsupported(f"KV caches of the kind {getattr(thing, '__name__', type(thing).__name__)} cannot move")
+            raise _unknown_kind(thing)
     for flag in ("host_resident", "prefix_replay_tokens", "store_on_host"):
         if any(getattr(thing, flag, False) for thing in (group, *specs)):
             raise Unsupported(f"KV caches with {flag} cannot move")
+    for setting in ("indexer_cp_size", "sfa_dcp_replicated_indexer_size"):
+        if (size := max((getattr(spec, setting, 1) for spec in specs), default=1)) > 1:
+            raise Unsupported(f"context parallelism is not supported: {setting} is {size}")
     if not getattr(group, "enable_kv_transfer", True):
         raise Unsupported("this model has a KV cache group that opts out of transfers")
     if is_a(kind, "Mamba"):
@@ -73,7 +92,13 @@ def _cache_group(group: Any) -> Group:
         return Group(block_size, reach=settings.sliding_window - 1 + getattr(settings, "extra_retained_tokens", 0))
     if is_a(kind, "ChunkedLocal"):
         return Group(block_size, reach=settings.attention_chunk_size)
-    return Group(block_size)
+    if is_a(kind, "FullAttention"):
+        return Group(block_size)
+    raise _unknown_kind(kind)
+
+
+def _unknown_kind(thing: Any) -> Unsupported:
+    return Unsupported(f"KV caches of the kind {getattr(thing, '__name__', type(thing).__name__)} cannot move")
 
 
 def require_load_errors(groups: list[Group]) -> None:
@@ -127,26 +152,46 @@ def would_block_loads(request: Any, block_pool: Any, groups: list[Group], others
     """Whether matching must answer None so that `others`, the requests whose loads hold blocks, can go on.
 
     The estimate is high on purpose: blocks of the local hit may come off the free list too, and vLLM reserves
-    what the others still need.
+    what the others still need. Once a request is held back, so are the rest, or small ones would overtake it for ever.
     """
-    if not _FAILED_ALLOCATION_BLOCKS_LOADS or not others:
+    if not _FAILED_ALLOCATION_BLOCKS_LOADS:
         return False
+    others = [other for other in others if other.num_computed_tokens]  # A failed load may have lost its blocks.
+    first = _held_back.get(block_pool, request)
+    if first is not request and not first.is_finished() and not first.num_computed_tokens:
+        return bool(others)
     needed = sum(-(-request.num_tokens // group.block_size) + 1 for group in groups)
     reserved = sum(
         -(-(other.num_tokens - other.num_computed_tokens) // group.block_size) for other in others for group in groups
     )
-    return needed + reserved > block_pool.get_num_free_blocks()
+    if others and needed + reserved > block_pool.get_num_free_blocks():
+        _held_back[block_pool] = request
+        return True
+    _held_back.pop(block_pool, None)
+    return False
 
 
 def drop_last_prompt_token(request: Any) -> None:
     """Recurrent state cannot step back, so P stops one token early and D computes that token."""
+    # Siblings can share these objects, so they are replaced and not changed.
     if request.prompt_token_ids is not None:
-        # Siblings can share the list, so it is replaced and not shortened.
         request.prompt_token_ids = type(request.prompt_token_ids)(request.prompt_token_ids[:-1])
     if request.prompt_embeds is not None:
         request.prompt_embeds = request.prompt_embeds[:-1]
+    if request.prompt_is_token_ids is not None:
+        request.prompt_is_token_ids = request.prompt_is_token_ids[:-1]
     request._all_token_ids.pop()
     request.num_prompt_tokens -= 1
-    request.max_tokens = 1
-    request.block_hashes.clear()
+    request.block_hashes = []
     request.update_block_hashes()
+    # A second step would advance the state that is on offer.
+    request.max_tokens = 1
+    if request.sampling_params is not None:
+        request.sampling_params = copy.copy(request.sampling_params)
+        request.sampling_params.min_tokens = 0
+
+
+def ends_in_media(request: Any) -> bool:
+    """Such a prompt cannot lose its last token: the model runner would index past its end."""
+    ends = (item.mm_position.offset + item.mm_position.length for item in request.mm_features)
+    return max(ends, default=0) >= request.num_prompt_tokens

@@ -27,8 +27,8 @@ PROXY_PATIENCE_FACTOR = 30
 class DecodeSide:
     """Every method runs under the station's lock."""
 
-    def __init__(self, station: "Station", recompute_failures: bool) -> None:
-        self._station, self._recompute_failures = station, recompute_failures
+    def __init__(self, station: "Station", recompute_failures: bool, cannot_prefill: bool = False) -> None:
+        self._station, self._recompute_failures, self._cannot_prefill = station, recompute_failures, cannot_prefill
         self.book = ClaimBook(station.context, station.fingerprint)
         self._local_hits: dict[str, int] = {}
         self._loading: dict[str, Any] = {}  # Requests that hold blocks for a load and have not run since.
@@ -84,7 +84,9 @@ class DecodeSide:
         # Never the last token: vLLM would step back one, perhaps into a window block that it never allocated.
         missing = request.num_prompt_tokens - 1 - local_hit
         claim = self.book.get(request.request_id)
-        stage = claim.stage if claim and missing > 0 and not compat.skips_external_kv(request) else Stage.MISSED
+        stage = claim.stage if claim and missing > 0 and not compat.skips_external_kv(request) else None
+        if stage is Stage.MISSED and self._cannot_prefill:
+            stage = Stage.FAILED
         if stage in (Stage.SEEKING, Stage.WAITING):
             return None, False
         others = [other for other in self._loading.values() if other is not request]

@@ -47,7 +47,9 @@ class PrefillSide:
 
     def add(self, request: Any, leg: Leg) -> None:
         station, digest, tokens = self._station, prompt_digest(request), request.num_prompt_tokens - 1
-        claims, greet = 1, None
+        claims, greet, recurrent = 1, None, any(group.recurrent for group in station.groups)
+        if recurrent and compat.ends_in_media(request):
+            raise ValueError("recurrent state cannot be handed off for a prompt that ends in an image or other media")
         if leg.invitation:
             key, claims = Key(leg.invitation.transfer, digest), leg.invitation.claims
         elif leg.tickets:
@@ -61,7 +63,7 @@ class PrefillSide:
         if offer is None:
             raise ValueError("too many offers are open")
         self._prefills[request.request_id] = _Prefill(request, offer, tokens, not leg.invitation and not leg.tickets)
-        if tokens and any(group.recurrent for group in station.groups):
+        if tokens and recurrent:
             compat.drop_last_prompt_token(request)
         if leg.invitation:
             self._visit(leg.invitation.callback, offer)

@@ -50,6 +50,7 @@ class HandoffScheduler:
     def __init__(self, vllm_config: Any, kv_cache_config: Any, options: HandoffOptions, recorder: Recorder) -> None:
         config, trust = vllm_config.kv_transfer_config, Trust.from_environment()
         groups = engine.supported_groups(vllm_config, kv_cache_config)
+        cannot_prefill = engine.cannot_prefill(vllm_config)
         if config.is_kv_consumer:
             compat.require_load_errors(groups)
         if not trust.enabled:
@@ -64,7 +65,7 @@ class HandoffScheduler:
         context, doors = Context(self._channel.send, timing, recorder), Doors(trust, options.metaservers)
         self._station = Station(self._channel.me, context, trust, doors, Callbacks(timing), fingerprint, groups)
         self._prefill = PrefillSide(self._station)
-        self._decode = DecodeSide(self._station, config.kv_load_failure_policy == "recompute")
+        self._decode = DecodeSide(self._station, config.kv_load_failure_policy == "recompute", cannot_prefill)
         self._description: messages.Description | None = None
         self._heard: dict[tuple[str, str], float] = {}  # By the peer's role and address.
         self._resources = contextlib.ExitStack()
