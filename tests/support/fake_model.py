@@ -18,6 +18,7 @@ class FakeLayer:
     heads: int = 4  # Over all ranks.
     head_size: int = 32
     window: int = 32
+    group: str = ""  # Layers with the same name here share a block table. By default their kind decides.
 
     def local_heads(self, tp_size):
         return 1 if self.kind == "mla" else max(1, self.heads // tp_size)
@@ -31,7 +32,7 @@ def layers_of(*kinds, **settings):
 
 
 def allocator(layout="paged", kernel_block_size=None, dtype=torch.bfloat16, device="cpu"):
-    """Returns a function from layers to {name: (what vLLM would register, its tensors as [blocks, tokens, heads, ...])}.
+    """Returns a function from layers to {name: (what vLLM registers, its tensors as [blocks, tokens, heads, ...])}.
 
     A state's tensors have one token for each block.
     """

@@ -4,7 +4,7 @@
         request = d.submit(prompt, params)
         run(p, d, until=request.is_finished)
 
-A step raises `WrongKV` if the model meets a value that is not its own, and so does vLLM if a connector breaks its contract.
+A step raises `WrongKV` if the model meets a value that is not its own. vLLM raises if a connector breaks its contract.
 """
 
 import collections
@@ -201,6 +201,7 @@ class RigEngine:
         self.scheduler._preempt_request(request, time.monotonic())
         if IS_OLD_VLLM:
             self._also_preempted = {request.request_id}
+            self.scheduler.prev_step_scheduled_req_ids.discard(request.request_id)
 
     _also_preempted = frozenset()
 
@@ -242,8 +243,12 @@ class RigEngine:
             for outputs in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
                 self.returned_params.update({o.request_id: o.kv_transfer_params for o in outputs.outputs if o.finished})
                 if outputs.scheduler_stats and (stats := outputs.scheduler_stats.kv_connector_stats):
+                    self.on_stats(stats)
                     self._add_samples(stats)
         return computed
+
+    def on_stats(self, stats):
+        """Replace this to see the connector's statistics as they leave the scheduler."""
 
     def _schedule(self):
         connector, forced, self._also_preempted = self.scheduler.connector, self._also_preempted, frozenset()
@@ -266,7 +271,11 @@ class RigEngine:
     def _execute(self, output):
         for request_id in output.finished_req_ids:
             self._states.pop(request_id, None)
-        batch = [self._advance(scheduled) for scheduled in compat.scheduled_requests(output)]
+        drafts = output.scheduled_spec_decode_tokens  # Placeholders, which this model rejects.
+        batch = [
+            self._advance(each._replace(stop=each.stop - len(drafts.get(each.request_id, ()))))
+            for each in compat.scheduled_requests(output)
+        ]
         sampled = []
         for state in batch:
             if state.stop == len(state.tokens):
