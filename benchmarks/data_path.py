@@ -32,7 +32,7 @@ from vllm_ascend_kv.transport.mover import Mover
 from vllm_ascend_kv.trust import Trust
 
 HOST = "127.0.0.1"
-FRAGMENTS = [4 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 2 << 20]
+FRAGMENTS = [4 << 10, 16 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10, 2 << 20]
 LAYERS, HEADS, HEAD_SIZE, BLOCK_TOKENS = 8, 8, 128, 128
 TOKEN_BYTES = LAYERS * 2 * HEADS * HEAD_SIZE * 2
 MOONCAKE_BATCH = 1024
@@ -51,11 +51,14 @@ class Worker:
             self.cache = self.device.allocate(2 * int(np.prod(shape))).tensor.view(torch.int16).view(shape)
         self.cache.copy_(contents(blocks)[..., rank * heads : (rank + 1) * heads, :])
         self.device.record_event().synchronize()
-        caches = {f"layer.{index}": tuple(layer) for index, layer in enumerate(self.cache)}
-        specs = dict.fromkeys(caches, LayerSpec(0, heads, rank, ranks))
-        self.layout, self.start = describe(caches, specs, [Group(BLOCK_TOKENS)], blocks), self.cache.data_ptr()
+        specs = {f"layer.{index}": LayerSpec(0, heads, rank, ranks) for index in range(LAYERS)}
+        self.layouts, self.start, self.blocks = {}, self.cache.data_ptr(), blocks
+        for size in (BLOCK_TOKENS, 16):
+            layers = self.cache.view(LAYERS, 2, -1, size, heads, HEAD_SIZE)
+            caches = {name: tuple(layer) for name, layer in zip(specs, layers, strict=True)}
+            self.layouts[size] = describe(caches, specs, [Group(size)], layers.shape[2])
         regions = regions_of([self.cache], self.device.kind == "npu")
-        memory = self.device, regions, [self.cache], self.layout
+        memory = self.device, regions, [self.cache], self.layouts[BLOCK_TOKENS]
         options = HandoffOptions(transport=arguments.transport)
         self.mover = Mover(options, HOST, Trust(None), *memory, serves=serves, reads=not serves)
         self.engine = shared_engine(HOST, self.device)
@@ -85,7 +88,7 @@ def serve(pipe, arguments, rank, ranks):
     torch.set_num_threads(1)
     worker = Worker(arguments, rank, ranks, serves=True)
     name, endpoint = worker.engine.name, worker.mover.endpoint
-    pipe.send(SimpleNamespace(name=name, endpoint=endpoint, layout=worker.layout, start=worker.start))
+    pipe.send(SimpleNamespace(name=name, endpoint=endpoint, layouts=worker.layouts, start=worker.start))
     pipe.poll(None)
     worker.mover.close()
 
@@ -134,7 +137,7 @@ def read_with_mooncake(worker, peer, plan):
 
 def fragments(arguments, worker, peer):
     nbytes, raw = arguments.mib << 20, worker.engine.raw
-    expected = contents(worker.layout.num_blocks).contiguous()
+    expected = contents(worker.blocks).contiguous()
 
     def contiguous_blocking():
         assert raw.transfer_sync_read(peer.name, worker.start, peer.start, nbytes) == 0
@@ -153,7 +156,7 @@ def fragments(arguments, worker, peer):
         worker.read([(peer, [plan])])
         landed = worker.cache.cpu().view(-1, fragment // 2)[target]
         assert torch.equal(landed, expected.view(-1, fragment // 2)[source]), f"wrong bytes at {fragment}"
-        share = min(len(plan), 2 * MOONCAKE_BATCH)  # Small fragments are slow enough to time on a part.
+        share = min(len(plan), MOONCAKE_BATCH)  # Small fragments are slow enough to time on a part.
         functions = [
             lambda plan=plan: worker.read([(peer, [plan])]),
             contiguous_blocking,
@@ -166,28 +169,35 @@ def fragments(arguments, worker, peer):
     return table
 
 
-def sharding(arguments, worker, peer):
-    tokens, blocks = (arguments.mib << 20) // TOKEN_BYTES, worker.layout.num_blocks
-    rng = np.random.default_rng(0)
-    theirs, ours = (1 + rng.permutation(blocks - 1)[: tokens // BLOCK_TOKENS] for _ in range(2))
+def checked_hand_off(worker, peers, block_tokens, tokens):
+    """A function that plans and moves one request."""
+    layout, rng = worker.layouts[block_tokens], np.random.default_rng(0)
+    theirs, ours = (1 + rng.permutation(layout.num_blocks - 1)[: tokens // block_tokens] for _ in range(2))
+    routes = find_routes([peer.layouts[block_tokens] for peer in peers], layout)
 
-    def hand_off(peers, routes):
+    def hand_off():
         planner = Planner([theirs], [ours], tokens)
         by_read = groupby(routes, lambda route: (route.target_layer, route.rank))
         worker.read([(peers[rank], [planner.plan(r, 0, tokens) for r in some]) for (_, rank), some in by_read])
 
+    worker.clear()
+    hand_off()
+    shape = LAYERS, 2, -1, block_tokens, HEADS, HEAD_SIZE
+    landed, expected = worker.cache.cpu().view(shape), contents(worker.blocks).view(shape)
+    assert torch.equal(landed[:, :, ours], expected[:, :, theirs]), "wrong bytes"
+    return hand_off
+
+
+def sharding(arguments, worker, peer):
+    tokens = (arguments.mib << 20) // TOKEN_BYTES
+    table = Table("Block", "TP 1 to 1 (GB/s)", "TP 4 to 1 (GB/s)", "Ratio", title=f"{tokens} tokens, {LAYERS} layers")
     with ExitStack() as stack:
-        functions = []
-        for peers in ([peer], [stack.enter_context(serving(arguments, rank, 4)) for rank in range(4)]):
-            routes = find_routes([peer.layout for peer in peers], worker.layout)
-            functions.append(lambda peers=peers, routes=routes: hand_off(peers, routes))
-            worker.clear()
-            functions[-1]()
-            assert torch.equal(worker.cache.cpu()[:, :, ours], contents(blocks)[:, :, theirs]), "wrong bytes"
-        equal, unequal = timed(functions, 3 * arguments.rounds)
-    table = Table("TP", "GB/s", "Speed / equal TP", title=f"{tokens} tokens, {arguments.mib} MiB")
-    for name, seconds in (("1 to 1", equal), ("4 to 1", unequal)):
-        table.add_row(name, f"{tokens * TOKEN_BYTES / np.median(seconds) / 1e9:.2f}", ratio(equal, seconds))
+        four = [stack.enter_context(serving(arguments, rank, 4)) for rank in range(4)]
+        for block_tokens in worker.layouts:
+            functions = [checked_hand_off(worker, peers, block_tokens, tokens) for peers in ([peer], four)]
+            equal, unequal = timed(functions, 2 * arguments.rounds)
+            speeds = (f"{tokens * TOKEN_BYTES / np.median(seconds) / 1e9:.2f}" for seconds in (equal, unequal))
+            table.add_row(str(block_tokens), *speeds, ratio(equal, unequal))
     return table
 
 

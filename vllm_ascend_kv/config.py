@@ -66,7 +66,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 class HandoffOptions(Options, frozen=True, kw_only=True):
     transport: Literal["mooncake", "hccl", "datadist"] = "mooncake"
     ports: str | None = None
-    staging_size: Size = Size(64 << 20)
+    staging_size: Size = Size(128 << 20)
     verify: bool = False
     lease_seconds: Seconds = 10.0
     offer_seconds: Seconds = 20.0

@@ -32,6 +32,7 @@ logger = logging.getLogger("vllm.ascend_kv")
 
 REPEAT_SECONDS = 0.25
 CONNECT_SECONDS = 20.0
+MIN_CHUNK_BYTES = 2 << 20
 MIN_POLL_SECONDS, MAX_POLL_SECONDS = 100e-6, 5e-3
 
 _chunk_numbers = itertools.count()
@@ -231,7 +232,12 @@ class Reader:
                     yield from self._link.batches(plan[direct])
                     plan = plan[~direct]
             if len(plan):
-                yield from cut(plan, min(self._staging.slot_bytes, self.peer.slot_bytes), MAX_CHUNK_ENTRIES)
+                yield from cut(plan, self._chunk_bytes(plan), MAX_CHUNK_ENTRIES)
+
+    def _chunk_bytes(self, plan: Plan) -> int:
+        """Large chunks cost least, but a lone read needs several for its stages to overlap."""
+        wanted = plan.nbytes if len(self._reads) > 1 else max(plan.nbytes // SLOTS_PER_PEER, MIN_CHUNK_BYTES)
+        return min(wanted, self._staging.slot_bytes, self.peer.slot_bytes)
 
     def _start_pieces(self) -> None:
         if (link := self._link) is None:

@@ -10,7 +10,7 @@ from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.plan import Plan, Region
 
-SLOTS = 32
+SLOTS = 16
 SLOTS_PER_PEER = 4
 SLOT_UNIT = 16 << 10  # Every slot is a multiple of this.
 

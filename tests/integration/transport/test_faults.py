@@ -12,7 +12,11 @@ MIB = 1 << 20
 HALF = CACHE // 2
 PROBE = [shuffled(4096, MIB, at=HALF), shuffled(MIB, 4 * MIB, at=HALF + 4 * MIB)]
 
-pytestmark = pytest.mark.parametrize("setup", SETUPS)
+SLOW = ("mooncake/stand-in", "hccl/stand-in")  # `make test` has these transports on the CPU.
+
+pytestmark = pytest.mark.parametrize(
+    "setup", [pytest.param(setup, marks=pytest.mark.full) if setup in SLOW else setup for setup in SETUPS]
+)
 
 
 @pytest.fixture
