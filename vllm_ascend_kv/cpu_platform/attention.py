@@ -34,6 +34,7 @@ class HostAttention(AttentionImpl):
         if used := [name for name, present in features.items() if present]:
             raise ValueError(f"The CPU platform does not support {' or '.join(used)}")
         self.first_dim, self.scale, self.window = head_size, scale, sliding_window
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size  # For the layer's repr.
 
     def forward(
         self,
