@@ -41,8 +41,8 @@ def test_a_dead_service_is_cleared_away_and_restarted(tmp_path):
 
 
 def test_a_service_that_cannot_start_stops_the_others_and_is_quoted():
-    with pytest.raises(LaunchError, match=r"(?s)no such model.*bad exited with status 3"), Supervisor() as supervisor:
+    with pytest.raises(LaunchError, match=r"(?s)300.*bad exited with status 3.*gone"), Supervisor() as supervisor:
         supervisor.start(Service("good", ["sleep", "600"], supervisor.reserve_port()))
-        supervisor.start(Service("bad", ["sh", "-c", "echo no such model; exit 3"], supervisor.reserve_port()))
+        supervisor.start(Service("bad", ["sh", "-c", "echo OSError: gone; seq 300; exit 3"], supervisor.reserve_port()))
         supervisor.wait_until_ready()
     assert supervisor.children[0].process.returncode == -signal.SIGKILL

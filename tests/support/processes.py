@@ -4,17 +4,14 @@ import contextlib
 import os
 import subprocess
 import tempfile
-import time
 
 import psutil
 
+from tests.support.evidence import eventually
+
 
 def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
-    return result
+    return eventually(condition, seconds)
 
 
 def _is_alive(process):

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+import re
 import shlex
 import signal
 import socket
@@ -19,6 +20,7 @@ LONGEST_RESTART_DELAY_SECONDS = 60.0
 
 # Leads a service's process group, and kills it when our end of the pipe closes: even SIGKILL cannot prevent that.
 _GUARD = ("/bin/sh", "-c", "trap '' TERM HUP INT; read _; kill -KILL 0")
+_EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception): .*")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -66,7 +68,7 @@ class Child:
         self.service = service
         self.started_at = time.monotonic()
         self.ready_at: float | None = None
-        self.last_lines: deque[str] = deque(maxlen=60)
+        self.last_lines: deque[str] = deque(maxlen=1000)
         self._guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
         self.process = subprocess.Popen(
             service.command,
@@ -88,6 +90,12 @@ class Child:
     def ending(self) -> str:
         code = self.process.returncode
         return f"{self.service.name} " + (f"was killed by signal {-code}" if code < 0 else f"exited with status {code}")
+
+    def post_mortem(self) -> str:
+        """vLLM prints the cause of a failure several tracebacks before its end, so the exceptions are repeated."""
+        exceptions = dict.fromkeys(_EXCEPTION.findall("\n".join(self.last_lines)))
+        summary = f"{self.ending()}; its last lines are above." + (" It reported:" if exceptions else "")
+        return "\n".join([*list(self.last_lines)[-40:], "", summary, *(f"  {line}" for line in exceptions)])
 
     def kill(self) -> None:
         """Ends the whole group, since vLLM's workers can outlive its server."""
@@ -157,7 +165,7 @@ class Supervisor:
         for child in self.children:
             if child.process.poll() is not None:
                 child.kill()
-                raise LaunchError("\n".join([*child.last_lines, "", f"{child.ending()}; its last lines are above."]))
+                raise LaunchError(child.post_mortem())
 
     def restart_forever(self, report: Callable[[str], None]) -> None:
         """A service that keeps failing to start waits twice as long each time."""
