@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.transport.base import Link, Poll, ReadError, Site, Transport, Worker
@@ -89,7 +89,8 @@ class Reader:
     ) -> None:
         self.peer, self._site, self._transport, self._staging = peer, site, transport, staging
         self._send, self._retire = send, retire
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        # Not a SimpleQueue: in Python 3.11 its `get` can block for good when a short timeout passes too soon.
+        self._inbox: Queue[Callable[[], None]] = Queue()
         self.post = self._inbox.put
         self._connecting: Future[Link] | None = None
         self._link: Link | None = None

@@ -11,7 +11,7 @@ import pytest
 from tests.support.fabric.remote_memory import in_thread
 from tests.support.movers import CACHE, PATIENCE, PeerProcess, Side, device_for, shuffled
 from vllm_ascend_kv.memory.plan import Region
-from vllm_ascend_kv.transport import mooncake
+from vllm_ascend_kv.transport import mooncake, reader
 from vllm_ascend_kv.transport.channel import join_address, split_address
 
 TCP, ASCEND, MIB = "mooncake/cpu", "mooncake/stand-in", 1 << 20
@@ -75,6 +75,13 @@ def test_an_address_that_the_peer_never_registered_is_a_clear_failure(side):
     with PeerProcess(TCP) as peer:
         assert side.read(peer, [shuffled(MIB, MIB).shifted(1 << 44, 0)]).result(PATIENCE).cause == "transport"
         assert side.read(peer, [shuffled(MIB, MIB)]).result(PATIENCE) is None
+
+
+def test_a_poll_interval_that_passes_at_once_does_not_stall_the_reader(side, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_POLL_SECONDS", 1e-7)
+    with PeerProcess(TCP) as peer:
+        for _ in range(20):
+            assert side.read(peer, [shuffled(MIB, MIB)]).result(PATIENCE) is None
 
 
 def test_an_idle_link_is_closed_and_made_again(side):
