@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.fabric.remote_memory import in_thread
 from tests.support.movers import CACHE, PATIENCE, PeerProcess, Side, device_for, shuffled
-from vllm_ascend_kv.memory.plan import Region
+from vllm_ascend_kv.memory.plan import Plan, Region
 from vllm_ascend_kv.transport import mooncake, reader
 from vllm_ascend_kv.transport.channel import join_address, split_address
 
@@ -80,8 +80,8 @@ def test_an_address_that_the_peer_never_registered_is_a_clear_failure(side):
 def test_a_poll_interval_that_passes_at_once_does_not_stall_the_reader(side, monkeypatch):
     monkeypatch.setattr(reader, "MAX_POLL_SECONDS", 1e-7)
     with PeerProcess(TCP) as peer:
-        for _ in range(20):
-            assert side.read(peer, [shuffled(MIB, MIB)]).result(PATIENCE) is None
+        for _ in range(2000):
+            assert side.read(peer, [Plan.of([0], [0], [8])]).result(PATIENCE) is None
 
 
 def test_an_idle_link_is_closed_and_made_again(side):
