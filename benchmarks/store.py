@@ -20,6 +20,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 from rich.console import Console
 from rich.table import Table
 
@@ -30,7 +31,18 @@ NONE, PEER, OURS = "no connector", "vLLM's MooncakeStoreConnector", "AscendKVSto
 HIT_TOKENS = 1024
 TRACE_BLOCK, SCALED_BLOCK = 512, 16
 EVERY_NTH_CONVERSATION = 100
-SETTLE_SECONDS = 0.6  # For saves to end, so that they slow no other contender's turn.
+# Or an engine's speed depends by 20% on whether glibc happens to give the model's temporaries back to the kernel.
+STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 1 << 30, "MALLOC_TRIM_THRESHOLD_": 1 << 31}
+
+
+def warm_pool(stack):
+    """Its memory is touched once, since page faults would slow whoever writes first."""
+    pool = stack.enter_context(PoolServers("2GB"))
+    client, filler = pool.client(), bytes(8 << 20)
+    for number in range(256):
+        client.put(str(number), filler)
+    client.remove_all(True)
+    return pool, client
 
 
 def launch(stack, contender, pool, options, *flags):
@@ -45,7 +57,7 @@ def launch(stack, contender, pool, options, *flags):
         config = store_config(connector="MooncakeStoreConnector", lookup_rpc_port=free_port())
         env = {"MOONCAKE_CONFIG_PATH": path, "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": 65535}
     flags = "--dtype", "bfloat16", "--kv-cache-memory-bytes", 320 << 20, *flags
-    engine = Engine("kv_heavy", config, *flags, layout="fused", env=env)
+    engine = Engine("kv_heavy", config, *flags, layout="fused", env=env | STEADY_MALLOC)
     stack.callback(engine.stop)
     return engine
 
@@ -56,12 +68,19 @@ def first_token(engine, prompt):
     return time.perf_counter() - started, token_ids(answer)
 
 
+def wait_for_saves(pool):
+    """So that they slow no other contender's turn."""
+    owner, before = psutil.Process(pool.owner.pid), None
+    while before != (before := owner.cpu_times()):
+        time.sleep(0.25)
+
+
 def loaded_tokens(engine):
     return engine.metric("vllm:external_prefix_cache_hits_total")
 
 
 def hits(arguments, stack):
-    pool = stack.enter_context(PoolServers("2GB"))
+    pool, _ = warm_pool(stack)
     options = {"host_size": "256MiB", **arguments.options}  # Small, so that warming up touches all of it.
     flags = "--block-size", 128, "--no-enable-prefix-caching"
     contenders = NONE, PEER, PEER, OURS, OURS
@@ -75,7 +94,7 @@ def hits(arguments, stack):
             for name, engine in cases[number % 3 :] + cases[: number % 3]:
                 before = loaded_tokens(engine)
                 elapsed, answers[name] = first_token(engine, prompt)
-                time.sleep(SETTLE_SECONDS if cases is cold and engine is not plain else 0.1)
+                wait_for_saves(pool)
                 loaded = loaded_tokens(engine) - before
                 if number >= 0:
                     assert loaded == (HIT_TOKENS if cases is warm else 0), f"{name} loaded {loaded} tokens"
@@ -118,9 +137,10 @@ def trace(arguments, stack):
     table = Table(
         "Contender", "Hit rate", "Mean ms", "Median ms", "p90 ms", title=f"{len(prompts)} requests, {total} tokens"
     )
+    pool, client = warm_pool(stack)
     for contender in (NONE, PEER, OURS):
         with ExitStack() as own:
-            pool = own.enter_context(PoolServers("4GB"))
+            client.remove_all(True)
             options = {"host_size": "512MiB", **arguments.options}
             engines = start_all(*(launch(own, contender, pool, options) for _ in range(2)))
             for engine in engines:
@@ -142,7 +162,7 @@ def main():
         command.add_argument("--options", type=json.loads, default={}, help="further options of our store")
     commands.choices["hits"].add_argument("--rounds", type=int, default=9)
     commands.choices["trace"].add_argument("path")
-    commands.choices["trace"].add_argument("--requests", type=int, default=80)
+    commands.choices["trace"].add_argument("--requests", type=int, default=60)
     arguments = parser.parse_args()
     with ExitStack() as stack:
         Console(width=120).print(arguments.run(arguments, stack))

@@ -26,7 +26,7 @@ from vllm_ascend_kv.store.settings import PoolSettings
 
 logger = logging.getLogger("vllm.ascend_kv")
 
-STAGING_BYTES = 17 << 20  # For each thread. A power of two of KV fits with its checksums.
+STAGING_BYTES = 33 << 20  # For each thread. A power of two of KV fits with its checksums.
 FETCH_THREADS = 2  # One verifies while the other receives.
 MAX_BATCH_OBJECTS = 256
 PUBLISH_SECONDS = 10.0
@@ -74,6 +74,7 @@ class Exchange:
         self._recorder, self._on_progress = recorder, on_progress
         self._jobs: list[Progress] = []
         self._last_moved = 0.0
+        self._receiving = threading.Lock()  # Mooncake spins while it waits, so two reads at once are slower than one.
         self._share = cache(self._share_of)
 
         size = max(STAGING_BYTES, 2 * host.slot_bytes)
@@ -155,7 +156,8 @@ class Exchange:
         buffer = self._fetch_buffers.get()
         try:
             placed = list(_placed(batch, buffer))
-            statuses = self.pool.get(*_columns(placed))
+            with self._receiving:
+                statuses = self.pool.get(*_columns(placed))
             for (thing, address, data), status in zip(placed, statuses, strict=True):
                 if status < 0:
                     return self._fail(job, "pool_evicted" if status == MISSING else "pool_read")

@@ -3,15 +3,18 @@
 import random
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from tests.integration.test_models import drafting
 from tests.support.evidence import fresh_prompt
 from tests.support.fake_model import WrongKV, allocator, layers_of
 from tests.support.pool import store_config
 from tests.support.rig import expected_output, run
 from tests.support.stores import serve, settle, store_engine, store_scheduler
-from vllm_ascend_kv.memory.layout import Unsupported
+from vllm_ascend_kv.connectors.store_request import Tracked
+from vllm_ascend_kv.memory.layout import Group, Unsupported
 from vllm_ascend_kv.store.host import HostTier
 
 pytestmark = pytest.mark.both_vllms
@@ -146,6 +149,28 @@ def test_with_a_draft_layer_a_block_hits_only_before_the_same_token(monkeypatch)
         serve(engine, prompt := fresh_prompt(3 * B + 4))
         assert serve(engine, [*prompt[: 3 * B], 7, 8]) == (2 * B, 0)
         assert serve(engine, prompt) == (3 * B, 0)
+
+
+def test_a_rejected_draft_is_never_saved():
+    """The last step's draft reaches the end of a block, where the token that replaces it then has no KV."""
+    with store_engine(host_config(), configure=drafting) as engine:
+        request = engine.submit(prompt := fresh_prompt(B + 1), max_tokens=B - 1)
+        while not request.is_finished():
+            request.spec_token_ids = [7, 7] if request.num_output_tokens else []
+            engine.step()
+        settle(engine)
+        assert serve(engine, prompt + expected_output(prompt, B - 1) + [7, 8]) == (B, 0)
+
+
+def test_s6_an_image_is_part_of_the_key():
+    def keys(identifier):
+        image = SimpleNamespace(identifier=identifier, mm_position=SimpleNamespace(offset=B + 2, length=4))
+        plain = dict.fromkeys(("prompt_embeds", "resumable", "lora_request", "cache_salt"))
+        return Tracked(
+            SimpleNamespace(all_token_ids=[5] * 3 * B, mm_features=[image], **plain), [Group(B)], 0, ""
+        ).keys(0)
+
+    assert [a == b for a, b in zip(keys("cat"), keys("dog"), strict=True)] == [True, False, False]
 
 
 def test_prompt_logprobs_are_never_served_from_the_store():
