@@ -1,5 +1,6 @@
 """Control messages over ZeroMQ. Sending never blocks and may lose a message, so protocols repeat themselves."""
 
+import contextlib
 import ipaddress
 import logging
 import re
@@ -160,7 +161,9 @@ class Channel:
                     next_tick = now + TICK_SECONDS * 0.9
                     self._close_idle_outboxes(now)
                     on_tick()
-                self._deliver(self._inbox.recv(), on_message)
+                frame = self._inbox.recv()
+                if not self._closed:
+                    self._deliver(frame, on_message)
             except zmq.Again:
                 continue
             except Exception:
@@ -186,6 +189,8 @@ class Channel:
     def close(self) -> None:
         with self._send_lock:
             self._closed = True
+            with contextlib.suppress(zmq.ZMQError):  # Wakes the thread before its next tick.
+                self._outbox(self.me.address).send(b"", zmq.NOBLOCK)
         if self._thread is not None:
             self._thread.join()
         self._context.destroy()
