@@ -49,6 +49,7 @@ def test_tp_1_to_2(gqa):
 
 
 @pytest.mark.full
+@pytest.mark.both_vllms
 def test_pp_2_to_tp_2_and_back(gqa):
     """A pipeline skips idle steps, yet a waiting request, a finished load and a release each need one."""
     reference, _, tp2 = gqa
@@ -59,6 +60,7 @@ def test_pp_2_to_tp_2_and_back(gqa):
 
 
 @pytest.mark.full
+@pytest.mark.both_vllms
 def test_dp_2_on_either_side(gqa):
     reference, single, _ = gqa
     with Engine("gqa", EITHER_LEG, *CHUNKED, "--data-parallel-size", 2) as dp2:
