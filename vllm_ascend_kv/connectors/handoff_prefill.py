@@ -115,7 +115,9 @@ class PrefillSide:
                 pins = [self._station.block_pool.blocks[block] for block in kept if block != NULL_BLOCK]
                 self._station.block_pool.touch(pins)
                 prefill.pins += pins
-        prefill.scheduled = min(scheduled.stop, prefill.tokens)
+        # The last block is announced only after its last write, or `verify` could see it change.
+        is_last_chunk = scheduled.stop >= prefill.request.num_prompt_tokens
+        prefill.scheduled = prefill.tokens if is_last_chunk else min(scheduled.stop, prefill.tokens - 1)
         offer, table_now = prefill.offer, Table(prefill.scheduled, [list(table) for table in prefill.blocks])
         return Chunk(offer.key.transfer, offer.id, offer.attempt, table_now)
 

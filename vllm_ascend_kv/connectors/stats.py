@@ -8,6 +8,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 
 from vllm_ascend_kv.metrics import METRICS, PREFIX, SECONDS_BUCKETS, Samples, merge
 
+_KINDS: dict[str, tuple[type, dict[str, Any]]] = {
+    "counter": (Counter, {}),
+    "gauge": (Gauge, {"multiprocess_mode": "mostrecent"}),
+    "histogram": (Histogram, {"buckets": SECONDS_BUCKETS}),
+}
 # Our connectors share their metrics, and a `MultiConnector` can hold two of them.
 _families: dict[str, Any] = {}
 
@@ -25,8 +30,10 @@ class Stats(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, int | float]:
-        means = {key: round(sum(value) / len(value), 4) for key, value in self.data.items() if isinstance(value, list)}
-        return {PREFIX + key: means.get(key, value) for key, value in sorted(self.data.items())}
+        return {
+            PREFIX + key: round(sum(value) / len(value), 4) if isinstance(value, list) else value
+            for key, value in sorted(self.data.items())
+        }
 
     def is_empty(self) -> bool:
         return not self.data
@@ -39,11 +46,7 @@ class PromMetrics(KVConnectorPromMetrics):
         super().__init__(vllm_config, metric_types, labelnames, labelvalues)
         for name, metric in METRICS.items():
             if name not in _families:
-                cls, settings = {
-                    "counter": (Counter, {}),
-                    "gauge": (Gauge, {"multiprocess_mode": "mostrecent"}),
-                    "histogram": (Histogram, {"buckets": SECONDS_BUCKETS}),
-                }[metric.kind]
+                cls, settings = _KINDS[metric.kind]
                 labels = [*labelnames, metric.label] if metric.label else labelnames
                 _families[name] = metric_types[cls](PREFIX + name, metric.help, labelnames=labels, **settings)
             for engine in labelvalues:
