@@ -36,7 +36,7 @@ def parse_options():
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help="by default, all")
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    add("--repeats", type=int, default=5, help="burst, arrivals and link take about half as many")
+    add("--repeats", type=int, default=5, help="short prompts take twice as many, slow measurements half")
     add("--lengths", nargs="+", type=int, default=[128, 1024, 2048], help="prompt lengths for latency")
     add("--length", type=int, default=1024, help="the prompt length for link and arrivals")
     add("--burst-length", type=int, default=256)
@@ -108,7 +108,10 @@ def measure_engines(options, results, block_size):
     tokens = max(tokens, load.REQUESTS * (options.burst_length + 3 * block_size) if "burst" in wanted else 0)
     with deploy(options, block_size, tokens) as fleet:
         latency.warm_up(fleet)
-        grid = (repeated(options.repeats, latency.measure, fleet, length) for length in options.lengths)
+        repeats = {
+            n: 2 * options.repeats if n < 512 else fewer if n > 1024 else options.repeats for n in options.lengths
+        }
+        grid = (repeated(count, latency.measure, fleet, length) for length, count in repeats.items())
         sections = {  # The burst comes last, because it leaves the caches shuffled.
             "latency": (sample for samples in grid for sample in samples),
             "link": over_a_slow_link(fleet, options, fewer),

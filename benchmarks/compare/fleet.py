@@ -5,10 +5,12 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from benchmarks.compare.contenders import CONTENDERS, SINGLE, Contender
+from benchmarks.compare.processes import demote_spinning_threads
 from benchmarks.compare.tap import Tap
 from benchmarks.compare.wheels import NIXL
 from tests.support.engines import Engine, free_port, start_all
@@ -17,6 +19,7 @@ from tests.support.proxy import Proxy, metric_at
 
 # One launcher serves all engines only if they agree on PYTHONPATH.
 ENGINE_ENV = {"PYTHONPATH": str(NIXL.folder), "VLLM_SERVER_DEV_MODE": "1"}
+SETTLE_SECONDS = 0.1  # For timers that came due in a pause.
 PEER_PORT = 8998  # Mooncake's default bootstrap port, for engines that already run.
 
 
@@ -32,6 +35,7 @@ class Deployment:
     engines: list[Engine] = field(default_factory=list)
     url: str = ""
     tap: Tap | None = None
+    proxy: Proxy | None = None
 
     @property
     def urls(self):
@@ -42,15 +46,20 @@ class Deployment:
 
     @contextlib.contextmanager
     def turn(self):
-        """Engines that spin run only in their turn. It ends when every block has returned, so no lease is open."""
+        """Even idle engines take CPU, so they run only in their turn. It ends once no lease is open."""
         self._signal(signal.SIGCONT)
+        time.sleep(SETTLE_SECONDS)
+        if self.proxy:  # A probe that the pause interrupted counts as failed.
+            eventually(lambda: self.proxy.metric("ascend_kv_proxy_engine_up") == 2)
         yield self
         eventually(lambda: not any(metric_at(url, "vllm:kv_cache_usage_perc") for url in self.urls))
         self._signal(signal.SIGSTOP)
 
     def _signal(self, sig):
-        for engine in self.engines if self.contender.spins else ():
+        for engine in self.engines:
             engine.signal(sig)
+        if self.proxy and self.engines:
+            self.proxy.process.send_signal(sig)
 
 
 @contextlib.contextmanager
@@ -67,8 +76,10 @@ def deploy(options, block_size, cache_tokens):
                 names = [name for name in options.contenders if CONTENDERS[name].spins == spinning]
                 fleet += (started := [_launch(name, options.model, flags, stack) for name in names])
                 start_all(*(engine for deployment in started for engine in deployment.engines))
-        for deployment in fleet:
+        for deployment in reversed(fleet):
             with deployment.turn():
+                if deployment.contender.spins:
+                    demote_spinning_threads(deployment.engines)
                 _open_door(deployment, options.host, stack)
         yield sorted(fleet, key=lambda deployment: deployment.name != SINGLE)
 
@@ -100,7 +111,7 @@ def _open_door(deployment, host, stack):
     tap = deployment.tap = stack.enter_context(Tap(deployment.prefill_url))
     if not contender.is_peer:
         proxy = Proxy([tap.url], [deployment.decode_url], args=[f"--callback-host={host}"])
-        deployment.url = stack.enter_context(proxy).url
+        deployment.proxy, deployment.url = stack.enter_context(proxy), proxy.url
         return
     address = f"{host}:{free_port()}"
     params = contender.params(urlsplit(deployment.prefill_url).hostname, deployment.peer_port)

@@ -3,6 +3,8 @@
 import json
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -27,9 +29,9 @@ def burst(fleet, model, length, repeat):
     seed, results = random.getrandbits(31), {}
     for deployment in in_turn(fleet, repeat):
         for url in deployment.urls:
-            post(f"{url}/reset_prefix_cache", {})
+            eventually(lambda url=url: post(f"{url}/reset_prefix_cache", {})["success"])
         with must_load(deployment, REQUESTS * (length - 2)):  # vLLM leaves room for a special token.
-            results[deployment.name] = _bench_serve(deployment.url, model, length, seed)
+            results[deployment.name] = _bench_serve(deployment, model, length, seed)
     for name, result in results.items():
         pairs = zip(result["generated_texts"], results[SINGLE]["generated_texts"], strict=True)
         agreement = statistics.mean(bool(ours) and ours[:3] == theirs[:3] for ours, theirs in pairs)
@@ -39,20 +41,25 @@ def burst(fleet, model, length, repeat):
         yield {"name": name, "length": length, **figures, "rate": result["request_throughput"], "agreement": agreement}
 
 
-def _bench_serve(url, model, length, seed):
+def _bench_serve(deployment, model, length, seed):
+    url = deployment.url
     with tempfile.TemporaryDirectory() as folder:
         arguments = ["bench", "serve", f"--base-url={url}", f"--model={model}", f"--seed={seed}", "--temperature=0"]
         arguments += ["--dataset-name=random", f"--random-input-len={length}", f"--random-output-len={OUTPUT_TOKENS}"]
         arguments += [f"--num-prompts={REQUESTS}", "--ignore-eos", "--ready-check-timeout-sec=0", "--disable-tqdm"]
         arguments += ["--save-result", "--save-detailed", f"--result-dir={folder}", "--result-filename=result.json"]
-        run_vllm(arguments, ENGINE_ENV)
+        if deployment.engines:
+            run_vllm(arguments, ENGINE_ENV)  # Their launcher has imported vLLM already.
+        else:
+            subprocess.run([Path(sys.executable).with_name("vllm"), *arguments], check=True, stdout=sys.stderr)
         return json.loads((Path(folder) / "result.json").read_text())
 
 
 def arrivals(fleet, length, repeat):
     """Yields the mean ms between the tokens of running requests: on a quiet D, and while another request arrives."""
     prompts, newcomer = [fresh_prompt(32) for _ in range(STREAMS)], fresh_prompt(length)
-    expected = stream(fleet[0].url, newcomer, 1)
+    with fleet[0].turn() as single:
+        expected = stream(single.url, newcomer, 1)
     for deployment in in_turn(fleet[1:], repeat):
         running, stopped = [Answer() for _ in prompts], []
         with must_load(deployment, length - 1 + STREAMS * 31), ThreadPoolExecutor(STREAMS) as threads:

@@ -16,7 +16,7 @@ from tests.support.rig import RigEngine, run
 
 LAYER_SECONDS = 0.001
 # Tokens, requests and peers. Each is measured again with one of the three multiplied by ten.
-SCALING = {"tokens": (400, 8, 1), "requests": (64, 24, 1), "peers": (64, 20, 2)}
+SCALING = {"tokens": (400, 8, 1), "requests": (64, 12, 1), "peers": (64, 20, 2)}
 
 
 class Hooks(RigEngine):

@@ -28,13 +28,13 @@ def with_ratios(samples):
         for sample in group:
             ratios = {"of_single": sample["ttft"] / single["ttft"]}
             if "gap" in sample:
-                ratios["steps"] = sample["gap"] / single["step"]
+                ratios["steps"] = sample["gap"] / sample["step"]
                 ratios["slowdown"] = 100 * (sample["prefill"] / single["ttft"] - 1)
             if "gap" in sample and "transfer" in sample:
-                ratios["hidden"] = 100 * (1 - (sample["gap"] - single["step"]) / sample["transfer"])
+                ratios["hidden"] = 100 * (1 - (sample["gap"] - sample["step"]) / sample["transfer"])
                 layers = MODEL_LAYERS if CONTENDERS[sample["name"]].layerwise else 1
                 exposed = paper.exposed(single["ttft"], sample["transfer"], layers)
-                ratios["predicted"] = single["ttft"] + exposed + single["step"]
+                ratios["predicted"] = single["ttft"] + exposed + sample["step"]
             yield sample | ratios
 
 
@@ -76,7 +76,7 @@ def latency(samples):
 
     yield grid("Time to first token, in ms:", lambda own: figure(own, "ttft"), names)
     yield grid("The same, as a multiple of the single engine's:", lambda own: figure(own, "of_single", 2), names[1:])
-    yield grid("From P's reply to D's first token, in decode steps:", gap, names)
+    yield grid("From P's reply to D's first token, in that D's own decode steps:", gap, names)
     yield grid("P's slowdown, in percent:", lambda own: figure(own, "slowdown", 1), names[1:])
 
 
@@ -119,7 +119,9 @@ def arrivals(samples):
 
 
 def idle(samples):
-    yield contender_table("An idle engine's scheduler and workers:", samples, {"% of a core": ("percent", 2)})
+    yield contender_table(
+        "An idle engine's scheduler and workers, without Gloo's threads:", samples, {"% of a core": ("percent", 2)}
+    )
 
 
 def hook(samples):
