@@ -87,8 +87,13 @@ def test_hits_and_restores(engines):
         share(writer, reference, prompt[: 6 * B + 3])
         assert_loads(reader, reference, prompt, pool=6 * B)
         assert_loads(reader, reference, prompt, host=9 * B - 1)
-    for engine in (first, second):
-        assert_restores(engine.url, engine, reference)
+    assert_restores(first.url, first, reference)
+
+
+@pytest.mark.full
+def test_restores_layer_by_layer(engines):
+    reference, _, layerwise = engines
+    assert_restores(layerwise.url, layerwise, reference)
 
 
 def test_usage_shows_a_models_entries_and_clear_removes_them(engines, master):

@@ -236,7 +236,9 @@ def test_a_preempted_request_keeps_its_blocks_and_recomputes_only_the_last(role)
         assert engine.metric("recomputed_tokens_total") == 5
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=pytest.mark.full if n % 2 == n // 6 else ()) for n in range(12)]
+)
 def test_random_traffic_on_tiny_caches(seed):
     """Shared prefixes, preemptions, aborts and evictions at once."""
     rng = random.Random(seed)

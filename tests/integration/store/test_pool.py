@@ -66,9 +66,9 @@ def test_a_second_engine_hits_the_pool_and_then_its_own_host_tier(writer, reader
 @pytest.mark.parametrize(
     ("layers", "writing", "reading"),
     [
-        (None, {"tp": 4}, {"allocate": allocator("hnd")}),
+        pytest.param(None, {"tp": 4}, {"allocate": allocator("hnd")}, marks=pytest.mark.full),
         (None, {"tp": 2, "partition": (1, 3)}, {"partition": (2, 1, 1), "allocate": allocator("split", 8)}),
-        (None, {"tp": 8}, {"tp": 2}),
+        pytest.param(None, {"tp": 8}, {"tp": 2}, marks=pytest.mark.full),
         (MLA, {"tp": 4}, {"partition": (2, 1)}),
         (HYBRID, {"partition": (3, 1)}, {"tp": 2}),
         (WITH_DRAFT, {"tp": 2}, {"partition": (1, 2)}),
@@ -236,7 +236,7 @@ def test_an_abort_during_a_lookup_or_a_fetch_frees_everything(writer, reader):
 
 
 @pytest.mark.both_vllms
-@pytest.mark.parametrize("ascend", [False, True])
+@pytest.mark.parametrize("ascend", [pytest.param(False, marks=pytest.mark.full), True])
 @pytest.mark.parametrize("store_first", [True, False])
 def test_s10_beside_a_handoff_each_token_has_one_owner_and_p_is_released(pool, reader, store_first, ascend):
     def both(role):
