@@ -49,7 +49,7 @@ def ask_status(address: str, seconds: float = 3.0) -> Status:
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, port))  # Sends nothing. It only picks the address from which the engine is reached.
         own_host = probe.getsockname()[0]
-    answers: queue.SimpleQueue[Status] = queue.SimpleQueue()
+    answers: queue.Queue[Status] = queue.Queue()
     with contextlib.closing(Channel(Message, own_host, None, Trust.from_environment())) as channel:
         channel.start(lambda _, message: answers.put(message) if isinstance(message, Status) else None)
         channel.send(Peer(address), AskStatus())
