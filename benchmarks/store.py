@@ -14,6 +14,7 @@ Both stores use a Mooncake pool in a process of its own, over loopback TCP, and 
 import argparse
 import json
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -35,11 +36,11 @@ EVERY_NTH_CONVERSATION = 100
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 1 << 30, "MALLOC_TRIM_THRESHOLD_": 1 << 31}
 
 
-def warm_pool(stack):
+def warm_pool(stack, mebibytes):
     """Its memory is touched once, since page faults would slow whoever writes first."""
-    pool = stack.enter_context(PoolServers("2GB"))
+    pool = stack.enter_context(PoolServers(f"{mebibytes}MB"))
     client, filler = pool.client(), bytes(8 << 20)
-    for number in range(256):
+    for number in range(mebibytes // 8):
         client.put(str(number), filler)
     client.remove_all(True)
     return pool, client
@@ -80,7 +81,7 @@ def loaded_tokens(engine):
 
 
 def hits(arguments, stack):
-    pool, _ = warm_pool(stack)
+    pool, client = warm_pool(stack, 512)
     options = {"host_size": "256MiB", **arguments.options}  # Small, so that warming up touches all of it.
     flags = "--block-size", 128, "--no-enable-prefix-caching"
     contenders = NONE, PEER, PEER, OURS, OURS
@@ -90,6 +91,7 @@ def hits(arguments, stack):
     seconds, agreed = defaultdict(list), defaultdict(int)
     for number in range(-2, arguments.rounds):
         prompt, answers = random_prompt(HIT_TOKENS + 1, seed=number + 2), {}
+        client.remove_all(True)
         for cases in (cold, warm):
             for name, engine in cases[number % 3 :] + cases[: number % 3]:
                 before = loaded_tokens(engine)
@@ -137,7 +139,7 @@ def trace(arguments, stack):
     table = Table(
         "Contender", "Hit rate", "Mean ms", "Median ms", "p90 ms", title=f"{len(prompts)} requests, {total} tokens"
     )
-    pool, client = warm_pool(stack)
+    pool, client = warm_pool(stack, max(16, total // 8))  # Room for every token's 128 KiB.
     for contender in (NONE, PEER, OURS):
         with ExitStack() as own:
             client.remove_all(True)
@@ -147,6 +149,7 @@ def trace(arguments, stack):
                 first_token(engine, [1, 2, 3])
             times = [1000 * first_token(engines[turn % 2], prompt)[0] for turn, prompt in enumerate(prompts)]
             found = sum(loaded_tokens(engine) + engine.metric("vllm:prefix_cache_hits_total") for engine in engines)
+        print(f"{contender}: {sum(times) / 1000:.1f} s", file=sys.stderr)
         figures = statistics.mean(times), statistics.median(times), statistics.quantiles(times, n=10)[-1]
         table.add_row(contender, f"{found / total:.1%}", *(f"{each:.0f}" for each in figures))
     table.add_row("the best that the slice allows", f"{best_hits(prompts) / total:.1%}")
@@ -162,7 +165,7 @@ def main():
         command.add_argument("--options", type=json.loads, default={}, help="further options of our store")
     commands.choices["hits"].add_argument("--rounds", type=int, default=9)
     commands.choices["trace"].add_argument("path")
-    commands.choices["trace"].add_argument("--requests", type=int, default=60)
+    commands.choices["trace"].add_argument("--requests", type=int, default=40)
     arguments = parser.parse_args()
     with ExitStack() as stack:
         Console(width=120).print(arguments.run(arguments, stack))
