@@ -24,7 +24,8 @@ def succeeds(*arguments: str) -> bool:
 
 
 def install(python: Path, *arguments: str) -> None:
-    if not succeeds("uv", "pip", "install", "--quiet", "--python", str(python), *arguments):
+    # Where PYTHONDONTWRITEBYTECODE is set, every engine would otherwise compile vLLM anew.
+    if not succeeds("uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", str(python), *arguments):
         sys.exit(f"could not install {' '.join(arguments[:3])} ...")
 
 
