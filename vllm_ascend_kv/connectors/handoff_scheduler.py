@@ -1,6 +1,7 @@
 """The scheduler half of the hand-off connectors. Its threads answer peers while vLLM's loop is busy or idle."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterable
@@ -68,6 +69,9 @@ class HandoffScheduler:
         self._decode = DecodeSide(self._station, config.kv_load_failure_policy == "recompute", cannot_prefill)
         self._description: messages.Description | None = None
         self._heard: dict[tuple[str, str], float] = {}  # By the peer's role and address.
+        parallel, self._empty_steps = vllm_config.parallel_config, 0
+        # vLLM queues a batch for each stage and one more. Data-parallel ranks step together, so none may wait.
+        self._idle_after = parallel.pipeline_parallel_size + 1 if parallel.data_parallel_size == 1 else math.inf
         self._resources = contextlib.ExitStack()
         self._resources.callback(self._channel.close)
         self._resources.callback(self._station.callbacks.close)
@@ -106,6 +110,8 @@ class HandoffScheduler:
         with self._station.lock:
             step = self._decode.build(output)
             self._prefill.build(output, step)
+        self._empty_steps = 0 if output.total_num_scheduled_tokens else self._empty_steps + 1
+        step.idle = self._empty_steps > self._idle_after
         return step
 
     def received(self, request_ids: set[str]) -> None:

@@ -16,6 +16,7 @@ class Step(KVConnectorMetadata):
     orders: list[Order] = field(default_factory=list)
     cancelled_claims: list[str] = field(default_factory=list)
     failed_requests: dict[str, list[int]] = field(default_factory=dict)  # Only a worker can report a load error.
+    idle: bool = False  # No batch is in flight, so a worker holds up nothing by waiting for its loads.
 
 
 @dataclass

@@ -26,6 +26,9 @@ from vllm_ascend_kv.transport.channel import Channel, OtherVersion, Peer
 from vllm_ascend_kv.transport.mover import Mover, ReadError
 from vllm_ascend_kv.trust import Trust
 
+# vLLM polls a waiting load with empty steps, which take most of a core. An idle worker stretches each by this much.
+IDLE_WAIT_SECONDS = 0.005
+
 
 class HandoffWorker:
     def __init__(
@@ -48,7 +51,9 @@ class HandoffWorker:
         self._announcer = Announcer(context, len(cache.layout.layers))
         self._loader = Loader(context, cache.layout, spread, self._start_read, self._load_ended)
         self._chunks: list[Chunk] = []
-        self._completions, self._completions_lock = Completions(), threading.Lock()
+        self._completions, self._completions_lock = Completions(), threading.Condition()
+        self._unreported_loads: set[str] = set()
+        self._idle = False
         self._jobs: queue.SimpleQueue[tuple[Event | None, Callable[..., None], tuple[Any, ...]] | None] = (
             queue.SimpleQueue()
         )
@@ -63,7 +68,8 @@ class HandoffWorker:
         return WorkerDescription(msgspec.msgpack.encode(rank))
 
     def begin_step(self, step: Step) -> None:
-        self._chunks = step.chunks
+        self._chunks, self._idle = step.chunks, step.idle
+        self._unreported_loads.update(order.request_id for order in step.orders)
         if step.released_requests or step.failed_requests:
             with self._completions_lock:
                 self._completions.sent.update(step.released_requests)
@@ -86,7 +92,10 @@ class HandoffWorker:
 
     def take_completions(self) -> Completions:
         with self._completions_lock:
-            completions, self._completions = self._completions, Completions()
+            if self._idle and self._unreported_loads and not (self._completions.received or self._completions.sent):
+                self._completions_lock.wait(IDLE_WAIT_SECONDS)
+            completions, self._completions, self._idle = self._completions, Completions(), False
+        self._unreported_loads -= completions.received
         return completions
 
     def _run_jobs(self) -> None:
@@ -131,6 +140,7 @@ class HandoffWorker:
             self._completions.received.add(order.request_id)
             if load.failure not in (None, ABORTED):
                 self._completions.failed[order.request_id] = order.targets
+            self._completions_lock.notify()
 
     def _receive(self, sender: Peer, message: messages.Message | OtherVersion) -> None:
         with self._lock:
