@@ -147,7 +147,11 @@ def trace(arguments, stack):
             engines = start_all(*(launch(own, contender, pool, options) for _ in range(2)))
             for engine in engines:
                 first_token(engine, [1, 2, 3])
-            times = [1000 * first_token(engines[turn % 2], prompt)[0] for turn, prompt in enumerate(prompts)]
+            times = []
+            for turn, prompt in enumerate(prompts):
+                times.append(1000 * first_token(engines[turn % 2], prompt)[0])
+                if contender != NONE:  # In the trace, the requests of so few conversations are many seconds apart.
+                    wait_for_saves(pool)
             found = sum(loaded_tokens(engine) + engine.metric("vllm:prefix_cache_hits_total") for engine in engines)
         print(f"{contender}: {sum(times) / 1000:.1f} s", file=sys.stderr)
         figures = statistics.mean(times), statistics.median(times), statistics.quantiles(times, n=10)[-1]

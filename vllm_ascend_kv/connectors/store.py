@@ -39,6 +39,8 @@ def storable_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
     if any(group.recurrent for group in groups):
         raise Unsupported("the store does not support recurrent state (Mamba, GDN); the hand-off connectors do")
     for group, described in zip(groups, kv_cache_config.kv_cache_groups, strict=True):
+        if any(compat.tokens_per_row(spec) > 1 for spec in compat.layer_specs(described).values()):
+            raise Unsupported("the store does not support compressed KV caches (DeepSeek V4)")
         if group.reach is None:
             continue
         if any(compat.is_a(spec, "ChunkedLocal") for spec in compat.layer_specs(described).values()):

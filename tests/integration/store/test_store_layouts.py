@@ -5,11 +5,12 @@ import torch
 
 from tests.integration import test_ascend_layouts as layouts
 from tests.support.evidence import fresh_prompt
-from tests.support.pool import PoolServers
+from tests.support.pool import PoolServers, store_config
 from tests.support.rig import IS_OLD_VLLM, run
 from tests.support.stores import settle
+from vllm_ascend_kv.memory.layout import Unsupported
 
-REFUSED = ("GDN", "enable_kv_nz")
+REFUSED = ("GDN", "enable_kv_nz", "compressed")
 QUICK = ("35 HND from NHD", "23 SFA, C8 indexer")
 
 
@@ -42,3 +43,9 @@ def test_the_layout_is_stored_byte_for_byte(pool, name, monkeypatch):
             expected = layouts.over_all_ranks(writer, layer.name, written)[0]
             for loaded in layouts.over_all_ranks(reader, layer.name, reader.block_tables(request)):
                 assert all(map(torch.equal, loaded, expected)), layer.name
+
+
+def test_compressed_caches_are_refused_by_name(monkeypatch):
+    monkeypatch.setattr(layouts, "handoff_config", store_config)
+    with pytest.raises(Unsupported, match="DeepSeek V4"), layouts.engine("both", *layouts.MOVED["23 compressed"][0]):
+        pass
