@@ -127,6 +127,8 @@ def test_equal_pages_move_as_one_run_for_each_stretch_of_blocks():
     (route,) = find_routes([source.layout], target.layout)
     plan, page = Planner([[1, 2, 3, 7]], [[4, 5, 6, 7]], 16).plan(route, 0, 16), 4 * 2 * 32 * 2
     assert (plan.length.tolist(), plan.repeats) == ([3 * page, page], ())
+    falling = Planner([[7, 3, 2, 1]], [[7, 6, 5, 4]], 16).plan(route, 0, 16)
+    assert falling.length.tolist() == [3 * page, page]
 
 
 def test_readers_of_a_shared_head_spread_over_its_holders():

@@ -177,7 +177,9 @@ class Planner:
         else:
             tokens = np.arange(start - start % piece, self._tokens if is_last else stop - stop % piece, piece)
         target_blocks = _blocks(self._target, geometry.target, tokens)
-        wanted = target_blocks != NULL_BLOCK
+        wanted = np.flatnonzero(target_blocks != NULL_BLOCK)
+        # vLLM frees blocks last first, so neighbours often come back in falling order. Sorted, they merge.
+        wanted = wanted[target_blocks[wanted].argsort(kind="stable")]
         tokens, target_blocks = tokens[wanted], target_blocks[wanted]
         source_blocks = _blocks(self._source, geometry.source, tokens)
         if (source_blocks == NULL_BLOCK).any():
