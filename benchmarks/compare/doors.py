@@ -72,7 +72,7 @@ class Door:
         self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
         app = web.Application(client_max_size=2**26)
         app.add_routes([web.post(ROUTE, self._complete), web.post("/v1/metaserver", self._metaserver)])
-        runner = web.AppRunner(app, access_log=None)
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
         host, _, port = self._address.rpartition(":")
         await web.TCPSite(runner, host, int(port)).start()

@@ -74,12 +74,12 @@ def arrivals(fleet, length, repeat):
             for each in streams:
                 each.result()
         check_answer(deployment.name, answer, expected)
-        yield {"name": deployment.name, "length": length, "quiet": quiet[0], "busy": busy[0], "waiting": busy[1]}
+        yield {"name": deployment.name, "length": length, "quiet": quiet[0], "busy": busy[0], "net": busy[1] / quiet[1]}
 
 
 def _watch(deployment, running, newcomer):
     def during(action):
-        """The mean interval, and how much of it D's model thread spent runnable but without a core."""
+        """The mean interval, and the same without the time that D's model thread was runnable but had no core."""
         start, waited = time.perf_counter(), processes.seconds_waiting(deployment.engines[-1:])
         result = action()
         stop, waited = time.perf_counter(), processes.seconds_waiting(deployment.engines[-1:]) - waited
@@ -87,7 +87,7 @@ def _watch(deployment, running, newcomer):
         eventually(lambda: times[-1] > stop)
         spans = zip(times, intervals(times), strict=False)
         mean = 1000 * statistics.mean(span for began, span in spans if start <= began <= stop)
-        return (mean, mean * waited / (stop - start)), result
+        return (mean, mean * (1 - waited / (stop - start))), result
 
     eventually(lambda: all(len(answer.times) > 2 for answer in running))
     enough = len(running[0].times) + QUIET_STEPS

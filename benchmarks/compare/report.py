@@ -105,10 +105,7 @@ def burst(samples):
 
 
 def arrivals(samples):
-    samples = [
-        each | {"ratio": each["busy"] / each["quiet"], "net": (each["busy"] - each["waiting"]) / each["quiet"]}
-        for each in samples
-    ]
+    samples = [each | {"ratio": each["busy"] / each["quiet"]} for each in samples]
     columns = {
         "Quiet, ms": ("quiet", 1),
         "During an arrival, ms": ("busy", 1),
