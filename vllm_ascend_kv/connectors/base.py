@@ -1,4 +1,4 @@
-"""What all our connectors answer alike: statistics, completions, and what they declare to vLLM."""
+"""What all our connectors answer alike: the handshake, completions, statistics, and what they declare to vLLM."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -36,27 +36,48 @@ _connectors: "weakref.WeakSet[Connector]" = weakref.WeakSet()
 
 
 class Connector(KVConnectorBase_V1, SupportsHMA):
+    """An instance has a scheduler half or, once its cache is registered, a worker half."""
+
+    _scheduler: Any
+    _worker: Any = None
+
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._recorder = Recorder()
         self._invalid_blocks: set[int] = set()
         _connectors.add(self)
 
-    def _description(self) -> Any:
-        """What this worker tells its scheduler at start-up."""
-        raise NotImplementedError
-
     def get_handshake_metadata(self) -> Handshake:
         siblings = [c for c in _connectors if c._kv_cache_config is self._kv_cache_config and c.role == self.role]
-        return Handshake({type(sibling).__name__: sibling._description() for sibling in siblings})
+        return Handshake(
+            {type(sibling).__name__: sibling._worker and sibling._worker.description() for sibling in siblings}
+        )
 
-    def _descriptions(self, handshakes: dict[Any, Any]) -> list[Any]:
-        if not all(isinstance(handshake, Handshake) for handshake in handshakes.values()):
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
+        if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
             raise ValueError(f"{type(self).__name__} got another connector's handshake; vLLM 0.23 passes on only one")
-        return [handshakes[rank].descriptions[type(self).__name__] for rank in sorted(handshakes)]
+        self._scheduler.describe_workers(
+            [metadata[rank].descriptions[type(self).__name__] for rank in sorted(metadata)]
+        )
 
-    def _take_completions(self, finished_request_ids: set[str]) -> Completions:
-        raise NotImplementedError
+    set_xfer_handshake_metadata = set_xfer_handshake_metadata_pp_aware
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
+
+    def shutdown(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+        if self.role == KVConnectorRole.SCHEDULER:
+            self._scheduler.close()
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def _take_completions(self) -> Completions:
+        return self._worker.take_completions() if self._worker else Completions()
 
     def on_new_request(self, request: Any) -> None:
         # A client can send any type here through `vllm_xargs`, and vLLM's scheduler dies of all but a dictionary.
@@ -64,12 +85,12 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             request.kv_transfer_params = None
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        completions = self._take_completions(finished_req_ids)
+        completions = self._take_completions()
         self._invalid_blocks.update(*completions.failed.values())
         return completions.sent, completions.received
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        completions = self._take_completions(finished_req_ids)
+        completions = self._take_completions()
         return compat.transfer_results(completions.sent, completions.received, set(completions.failed))
 
     def get_block_ids_with_load_errors(self) -> set[int]:

@@ -6,9 +6,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from vllm_ascend_kv.config import HandoffOptions, log_once, parse_options
 from vllm_ascend_kv.connectors import engine
-from vllm_ascend_kv.connectors.base import Completions, Connector
+from vllm_ascend_kv.connectors.base import Connector
 from vllm_ascend_kv.connectors.handoff_scheduler import HandoffScheduler
-from vllm_ascend_kv.connectors.handoff_step import Step, WorkerDescription
+from vllm_ascend_kv.connectors.handoff_step import Step
 from vllm_ascend_kv.connectors.handoff_worker import HandoffWorker
 
 DEFAULT_KV_PORT = 14579
@@ -31,25 +31,10 @@ class AscendKVLayerwiseConnector(Connector):
                 log_once("kv_port is no longer needed: free ports are chosen. The option 'ports' sets their range.")
             self._scheduler = HandoffScheduler(vllm_config, kv_cache_config, self._options, self._recorder)
 
-    def shutdown(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            worker.close()
-        if self.role == KVConnectorRole.SCHEDULER:
-            self._scheduler.close()
-
     # The scheduler's calls.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self._scheduler.bind_block_pool(gpu_block_pool)
-
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
-        self._scheduler.describe_workers(self._descriptions(metadata))
-
-    set_xfer_handshake_metadata = set_xfer_handshake_metadata_pp_aware
-
-    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
 
     def on_new_request(self, request: Any) -> None:
         super().on_new_request(request)
@@ -78,9 +63,6 @@ class AscendKVLayerwiseConnector(Connector):
         self.shutdown()  # A runner that profiles with a small cache registers twice.
         self._worker = HandoffWorker(self._vllm_config, cache, self._options, self._recorder, self.LAYERWISE)
 
-    def _description(self) -> WorkerDescription | None:
-        return self._worker.description() if self._worker else None
-
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
         if self._worker:
@@ -99,13 +81,6 @@ class AscendKVLayerwiseConnector(Connector):
     def wait_for_save(self) -> None:
         if self._worker:
             self._worker.end_step()
-
-    @property
-    def supports_transfer_polling(self) -> bool:
-        return True
-
-    def _take_completions(self, finished_request_ids: set[str]) -> Completions:
-        return self._worker.take_completions() if self._worker else Completions()
 
 
 class AscendKVPullConnector(AscendKVLayerwiseConnector):

@@ -7,9 +7,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from vllm_ascend_kv.config import StoreOptions, parse_options
 from vllm_ascend_kv.connectors import compat, engine
-from vllm_ascend_kv.connectors.base import Completions, Connector
+from vllm_ascend_kv.connectors.base import Connector
 from vllm_ascend_kv.connectors.store_scheduler import StoreScheduler
-from vllm_ascend_kv.connectors.store_step import Reports, Step, WorkerDescription
+from vllm_ascend_kv.connectors.store_step import Reports, Step
 from vllm_ascend_kv.connectors.store_worker import StoreWorker
 from vllm_ascend_kv.memory.layout import Group, Unsupported
 
@@ -71,29 +71,10 @@ class AscendKVStoreConnector(Connector):
     def requires_kv_delivery(self) -> bool:
         return False
 
-    @property
-    def supports_transfer_polling(self) -> bool:
-        return True
-
-    def shutdown(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            worker.close()
-        if self.role == KVConnectorRole.SCHEDULER:
-            self._scheduler.close()
-
     # The scheduler's calls.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self._scheduler.block_pool = gpu_block_pool
-
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
-        self._scheduler.describe_workers(self._descriptions(metadata))
-
-    set_xfer_handshake_metadata = set_xfer_handshake_metadata_pp_aware
-
-    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
@@ -137,9 +118,6 @@ class AscendKVStoreConnector(Connector):
         self.shutdown()  # A runner that profiles with a small cache registers twice.
         self._worker = StoreWorker(self._vllm_config, cache, self._options, self._recorder)
 
-    def _description(self) -> WorkerDescription | None:
-        return self._worker.description() if self._worker else None
-
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
         if self._worker:
@@ -160,9 +138,6 @@ class AscendKVStoreConnector(Connector):
     def wait_for_save(self) -> None:
         if self._worker:
             self._worker.end_step()
-
-    def _take_completions(self, finished_request_ids: set[str]) -> Completions:
-        return self._worker.take_completions() if self._worker else Completions()
 
     def build_connector_worker_meta(self) -> Reports | None:
         reports = self._worker.take_reports() if self._worker else []

@@ -9,11 +9,12 @@ from vllm_ascend_kv.config import StoreOptions
 from vllm_ascend_kv.connectors import engine
 from vllm_ascend_kv.connectors.base import Completions
 from vllm_ascend_kv.connectors.store_step import Step, WorkerDescription
+from vllm_ascend_kv.lanes import Lane
 from vllm_ascend_kv.memory.device import Event
 from vllm_ascend_kv.metrics import Recorder
 from vllm_ascend_kv.store.exchange import Exchange
 from vllm_ascend_kv.store.host import HostTier
-from vllm_ascend_kv.store.jobs import Copy, Lane, Move, Report
+from vllm_ascend_kv.store.jobs import Copy, Move, Report
 from vllm_ascend_kv.store.objects import in_model_order
 from vllm_ascend_kv.store.settings import pool_settings
 

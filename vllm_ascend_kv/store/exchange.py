@@ -13,13 +13,14 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
+from vllm_ascend_kv.lanes import Lane
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Buffer, Device
 from vllm_ascend_kv.memory.layout import Layout
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.metrics import Recorder
 from vllm_ascend_kv.store.host import HostTier
-from vllm_ascend_kv.store.jobs import Item, Lane, Report, Transfer
+from vllm_ascend_kv.store.jobs import Item, Report, Transfer
 from vllm_ascend_kv.store.objects import CHECKSUM_BYTES, Catalog, Section, checksum, packing
 from vllm_ascend_kv.store.pool import FULL, MISSING, Pool
 from vllm_ascend_kv.store.settings import PoolSettings

@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import islice
 
-from vllm_ascend_kv.store.jobs import Cuts, Lane
+from vllm_ascend_kv.lanes import Lane
+from vllm_ascend_kv.store.jobs import Cuts
 from vllm_ascend_kv.store.keys import Key
 from vllm_ascend_kv.store.objects import Catalog
 from vllm_ascend_kv.store.pool import Pool

@@ -1,25 +1,20 @@
 """What a transport must offer: a link to each peer, over which it reads the peer's memory."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from queue import SimpleQueue
-from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vllm_ascend_kv.config import HandoffOptions
+from vllm_ascend_kv.lanes import Lane
 from vllm_ascend_kv.memory.device import Buffer, Device
 from vllm_ascend_kv.memory.layout import Layout
 from vllm_ascend_kv.memory.plan import Plan, Region
 from vllm_ascend_kv.transport.cutting import Batch
 from vllm_ascend_kv.transport.messages import Endpoint
 from vllm_ascend_kv.trust import Trust
-
-T = TypeVar("T")
 
 # Says whether a transfer has ended, or raises if it failed. Neither happens while a byte can still land.
 Poll = Callable[[], bool]
@@ -84,40 +79,11 @@ class Transport(ABC):
     def close(self) -> None: ...
 
 
-class Worker:
-    """Runs blocking calls in order. Unlike an executor's, its thread does not hold up the process's exit."""
-
-    def __init__(self, name: str, device: Device) -> None:
-        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        threading.Thread(target=self._run, name=name, daemon=True).start()
-        self.submit(device.enter_thread)
-
-    def submit(self, call: Callable[[], T]) -> "Future[T]":
-        future: Future[T] = Future()
-        self._calls.put((future, call))
-        return future
-
-    def close(self, wait_seconds: float = 0.0) -> None:
-        """The thread ends after the calls that were submitted."""
-        last = self.submit(lambda: None)
-        self._calls.put(None)
-        wait([last], wait_seconds)
-
-    def _run(self) -> None:
-        while item := self._calls.get():
-            future, call = item
-            try:
-                future.set_result(call())
-            except Exception as error:
-                future.set_exception(error)
-            del item, future, call
-
-
 class BlockingLink(Link):
     """For libraries whose reads block. They run on a thread of the link's own, so that unpacking overlaps them."""
 
     def __init__(self, device: Device, wake: Callable[[], None]) -> None:
-        self._worker = Worker("kv-link", device)
+        self._worker = Lane("link", enter=device.enter_thread, quiet=True)
         self._wake = wake
         self._failure: Exception | None = None
 

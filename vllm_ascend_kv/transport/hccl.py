@@ -14,7 +14,8 @@ from typing import Annotated
 import msgspec
 import torch
 
-from vllm_ascend_kv.transport.base import BlockingLink, Link, Poll, ReadError, Site, Transport, Worker
+from vllm_ascend_kv.lanes import Lane
+from vllm_ascend_kv.transport.base import BlockingLink, Link, Poll, ReadError, Site, Transport
 from vllm_ascend_kv.transport.channel import Channel, OtherVersion, Peer
 from vllm_ascend_kv.transport.cutting import Batch
 from vllm_ascend_kv.transport.messages import Endpoint, Number, Text
@@ -69,7 +70,7 @@ class _Sender:
         self.heard = time.monotonic()
         self._next = 0
         self._early: dict[int, torch.Tensor] = {}
-        self._worker = Worker("kv-sender", transport.site.device)
+        self._worker = Lane("sender", enter=transport.site.device.enter_thread, quiet=True)
         self._run(self._open)
 
     def pull(self, pull: Pull) -> None:

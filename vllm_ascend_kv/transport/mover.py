@@ -8,10 +8,11 @@ from functools import partial
 from torch import Tensor
 
 from vllm_ascend_kv.config import HandoffOptions
+from vllm_ascend_kv.lanes import Lane
 from vllm_ascend_kv.memory.device import Device, Event
 from vllm_ascend_kv.memory.layout import Layout
 from vllm_ascend_kv.memory.plan import Plan, Region
-from vllm_ascend_kv.transport.base import ReadError, Site, Transport, Worker
+from vllm_ascend_kv.transport.base import ReadError, Site, Transport
 from vllm_ascend_kv.transport.channel import Channel, OtherVersion, Peer
 from vllm_ascend_kv.transport.messages import Answer, Endpoint, Fetch, Free, Hello, Request, Welcome
 from vllm_ascend_kv.transport.reader import Read, Reader
@@ -60,7 +61,7 @@ class Mover:
             self._transport.details,
         )
         self._server = Server(self._staging, options.lease_seconds, self._channel.send)
-        self._events = Worker("kv-events", device)
+        self._events = Lane("events", enter=device.enter_thread, quiet=True)
         self._readers: dict[Peer, Reader] = {}
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
@@ -101,7 +102,7 @@ class Mover:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(CLOSE_SECONDS)
-        self._events.close()
+        self._events.close(wait_seconds=0)
         self._channel.close()
         self._transport.close()
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from queue import Empty, Queue
 
+from vllm_ascend_kv.lanes import Lane
 from vllm_ascend_kv.memory.plan import Plan
-from vllm_ascend_kv.transport.base import Link, Poll, ReadError, Site, Transport, Worker
+from vllm_ascend_kv.transport.base import Link, Poll, ReadError, Site, Transport
 from vllm_ascend_kv.transport.cutting import Batch, cut, joined
 from vllm_ascend_kv.transport.messages import (
     MAX_CHUNK_ENTRIES,
@@ -213,10 +214,10 @@ class Reader:
             raise ReadError("incompatible", f"{self.peer.control.address} does not serve KV")
         if self._connecting is None and self._failure is None:
             self._unanswered_rounds = 0
-            worker = Worker("kv-connect", self._site.device)
+            worker = Lane("connect", enter=self._site.device.enter_thread, quiet=True)
             self._connecting = worker.submit(lambda: self._transport.connect(self.peer, lambda: self.post(_nothing)))
             self._connecting.add_done_callback(lambda link: self.post(partial(self._connected, link)))
-            worker.close()
+            worker.close(wait_seconds=0)
 
     def _connected(self, link: "Future[Link]") -> None:
         self._link, self._unanswered_rounds = link.result(), 0
