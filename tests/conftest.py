@@ -1,8 +1,13 @@
+import importlib.util
 import logging
 import os
 import sys
 
 import pytest
+
+# vLLM picks its platform once, and any test module may be the first to import it.
+if not importlib.util.find_spec("torch_npu"):
+    os.environ.setdefault("ASCEND_KV_CPU", "paged")
 
 # Two vLLM versions that share a cache evict each other's model descriptions, which take long to rebuild.
 os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(sys.prefix, "vllm-cache"))

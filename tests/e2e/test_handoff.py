@@ -192,7 +192,7 @@ def test_the_dashboard_the_alerts_and_the_docs_name_exported_metrics(pair):
         named = set(re.findall(r"ascend_kv_\w+", str(parse((root / "monitoring" / name).read_text()))))
         assert named and named <= exported
     docs = "".join(page.read_text() for page in (root / "docs").glob("*.md"))
-    assert [name for name in METRICS if f"ascend_kv_{name}" not in docs] == []
+    assert [name for name in METRICS if not re.search(f"`(ascend_kv_)?{name}\\b", docs)] == []
 
 
 def test_the_fused_layout_moves_layer_by_layer_and_a_corrupted_block_fails_the_comparison(reference, tmp_path):
