@@ -139,6 +139,42 @@ def shared_engine(host: str, device: Device) -> Engine:
         return _engines[os.getpid()]
 
 
+class _IdleLanes:
+    """Mooncake keeps its connections to a dead peer until a transfer fails on each, so idle ones are given a read."""
+
+    SWEEP_SECONDS = 60.0
+
+    def __init__(self, raw: Any) -> None:
+        self._raw, self._lock, self._next_sweep = raw, threading.Lock(), 0.0
+        self._peers: dict[str, tuple[int, int, list[int]]] = {}  # A readable address, the lanes, the last reads.
+
+    def add(self, name: str, readable: int, lanes: int) -> None:
+        if "MC_DISABLE_METACACHE" in os.environ:  # Each read would handshake, and a frozen peer stall all others.
+            return
+        with self._lock:
+            if time.monotonic() >= self._next_sweep:
+                self._next_sweep = time.monotonic() + self.SWEEP_SECONDS
+                for other in list(self._peers):
+                    self._probe(other)
+            self._peers[name] = readable, lanes, []
+            self._probe(name)
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            if name in self._peers:
+                for read in self._peers.pop(name)[2]:
+                    self._raw.transfer_check_status(read)  # Frees it, if it has ended.
+
+    def _probe(self, name: str) -> None:
+        """Never waits: the next call collects the outcome, and forgets a peer that has not answered."""
+        readable, lanes, reads = self._peers.pop(name)
+        if [self._raw.transfer_check_status(read) for read in reads].count(1) == len(reads):
+            started = (
+                self._raw.batch_transfer_async_read(name, [_SINK.ctypes.data], [readable], [1]) for _ in range(lanes)
+            )
+            self._peers[name] = readable, lanes, [read for read in started if read]
+
+
 class _TcpLink(Link):
     """One id for each run, because only then does a final status mean that nothing more will land.
 
@@ -149,8 +185,9 @@ class _TcpLink(Link):
     DIRECT_BYTES = 256 << 10
     RUN_BYTES = 2 << 20
 
-    def __init__(self, raw: Any, name: str, readable: int) -> None:
-        self._raw, self._name = raw, name
+    def __init__(self, raw: Any, name: str, readable: int, idle: _IdleLanes) -> None:
+        self._raw, self._name, self._readable, self._idle = raw, name, readable, idle
+        idle.remove(name)
         self.window = min(_setting("MC_TCP_LANES_PER_PEER", 4), 16)
         # Lanes are connected one by one, and only while runs queue for them.
         polls = [self.start(Batch([readable], [_SINK.ctypes.data], [len(_SINK)])) for _ in range(4 * self.window)]
@@ -176,6 +213,9 @@ class _TcpLink(Link):
             return bool(status)
 
         return poll
+
+    def close(self) -> None:
+        self._idle.add(self._name, self._readable, self.window)
 
 
 class _AscendLink(BlockingLink):
@@ -215,7 +255,8 @@ class _Mooncake(Transport):
         self._engine = shared_engine(site.host, site.device)
         self._engine.register(self._regions)
         self.address, self.details = self._engine.name, _DETAILS.pack(self._engine.boot, site.staging.region.start)
-        self.idle_seconds = 30.0  # The connections are Mooncake's, and stay.
+        self.idle_seconds = 30.0  # The connections are Mooncake's, and stay while the peer lives.
+        self._idle_lanes = _IdleLanes(self._engine.raw)
 
     def expect_reader(self) -> None:
         self._engine.connected = True
@@ -229,7 +270,7 @@ class _Mooncake(Transport):
             raise ReadError("transport", f"Mooncake cannot reach {peer.address}")
         if engine.protocol == "ascend":
             return _AscendLink(engine.raw, name, self._device, wake)
-        return _TcpLink(engine.raw, name, staging)
+        return _TcpLink(engine.raw, name, staging, self._idle_lanes)
 
     def close(self) -> None:
         self._engine.unregister(self._regions)

@@ -6,10 +6,11 @@ import time
 from types import SimpleNamespace
 
 import msgspec
+import psutil
 import pytest
 
 from tests.support.fabric.remote_memory import in_thread
-from tests.support.movers import CACHE, PATIENCE, PeerProcess, Side, device_for, shuffled
+from tests.support.movers import CACHE, PATIENCE, PeerProcess, Side, device_for, eventually, shuffled
 from vllm_ascend_kv.memory.plan import Plan, Region
 from vllm_ascend_kv.transport import mooncake, reader
 from vllm_ascend_kv.transport.channel import join_address, split_address
@@ -82,6 +83,18 @@ def test_a_poll_interval_that_passes_at_once_does_not_stall_the_reader(side, mon
     with PeerProcess(TCP) as peer:
         for _ in range(2000):
             assert side.read(peer, [Plan.of([0], [0], [8])]).result(PATIENCE) is None
+
+
+def test_connections_to_dead_peers_do_not_pile_up(side):
+    def half_closed():
+        return sum(each.status == psutil.CONN_CLOSE_WAIT for each in psutil.Process().net_connections())
+
+    side.mover._transport.idle_seconds, before = 2, half_closed()
+    with PeerProcess(TCP) as peer:
+        assert side.read(peer, [shuffled(4096, 4096)]).result(PATIENCE) is None
+        peer.kill()
+    eventually(lambda: half_closed() > before + 4)
+    eventually(lambda: half_closed() <= before)
 
 
 def test_an_idle_link_is_closed_and_made_again(side):
