@@ -25,15 +25,13 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from tests.support.engines import Engine, complete, free_port, random_prompt, start_all, token_ids
+from tests.support.engines import STEADY_MALLOC, Engine, complete, free_port, random_prompt, start_all, token_ids
 from tests.support.pool import PoolServers, store_config
 
 NONE, PEER, OURS = "no connector", "vLLM's MooncakeStoreConnector", "AscendKVStoreConnector"
 HIT_TOKENS = 1024
 TRACE_BLOCK, SCALED_BLOCK = 512, 16
 EVERY_NTH_CONVERSATION = 100
-# Or an engine's speed depends by 20% on whether glibc happens to give the model's temporaries back to the kernel.
-STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 1 << 30, "MALLOC_TRIM_THRESHOLD_": 1 << 31}
 
 
 def warm_pool(stack, mebibytes):

@@ -13,12 +13,12 @@ from benchmarks.compare.contenders import CONTENDERS, SINGLE, Contender
 from benchmarks.compare.processes import demote_spinning_threads
 from benchmarks.compare.tap import Tap
 from benchmarks.compare.wheels import NIXL
-from tests.support.engines import Engine, free_port, start_all
+from tests.support.engines import STEADY_MALLOC, Engine, free_port, start_all
 from tests.support.evidence import eventually
 from tests.support.proxy import Proxy, metric_at
 
 # One launcher serves all engines only if they agree on PYTHONPATH.
-ENGINE_ENV = {"PYTHONPATH": str(NIXL.folder), "VLLM_SERVER_DEV_MODE": "1"}
+ENGINE_ENV = {"PYTHONPATH": str(NIXL.folder), "VLLM_SERVER_DEV_MODE": "1", **STEADY_MALLOC}
 SETTLE_SECONDS = 0.1  # For timers that came due in a pause.
 PEER_PORT = 8998  # Mooncake's default bootstrap port, for engines that already run.
 
