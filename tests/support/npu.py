@@ -32,9 +32,13 @@ class Stream:
             self._work.append(work)
             self.launched += 1
 
+    def has_reached(self, position):
+        with self._lock:
+            return self.launched - len(self._work) >= position
+
     def run_until(self, position):
         with self._lock, torch._C.DisableTorchFunction():
-            while self.launched - len(self._work) < position:
+            while not self.has_reached(position):
                 self._work.popleft()()
 
     def synchronize(self):
@@ -56,6 +60,10 @@ class Event:
         if self._stream is None:
             self._npu.violate("Event.synchronize: the event was never recorded")
         self._stream.run_until(self._position)
+
+    def query(self):
+        self._npu.require_device("Event.query")
+        return self._stream is None or self._stream.has_reached(self._position)
 
 
 class QueuedWrites(TorchFunctionMode):

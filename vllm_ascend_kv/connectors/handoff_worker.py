@@ -2,11 +2,10 @@
 
 import functools
 import json
-import queue
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -14,13 +13,13 @@ import msgspec
 from vllm_ascend_kv.config import HandoffOptions
 from vllm_ascend_kv.connectors import engine
 from vllm_ascend_kv.connectors.base import Completions
+from vllm_ascend_kv.connectors.handoff_follower import Follower
 from vllm_ascend_kv.connectors.handoff_step import Step, WorkerDescription
 from vllm_ascend_kv.handoff import messages
 from vllm_ascend_kv.handoff.announcer import Announcer, Chunk
-from vllm_ascend_kv.handoff.context import Context, Failure, Timing, logger
+from vllm_ascend_kv.handoff.context import Context, Failure, Timing
 from vllm_ascend_kv.handoff.load import ABORTED, Cancellable, Load, Read
 from vllm_ascend_kv.handoff.loader import Loader
-from vllm_ascend_kv.memory.device import Event
 from vllm_ascend_kv.metrics import Recorder
 from vllm_ascend_kv.transport.channel import Channel, OtherVersion, Peer
 from vllm_ascend_kv.transport.mover import Mover, ReadError
@@ -50,15 +49,10 @@ class HandoffWorker:
         self._lock = threading.Lock()
         self._announcer = Announcer(context, len(cache.layout.layers))
         self._loader = Loader(context, cache.layout, spread, self._start_read, self._load_ended)
-        self._chunks: list[Chunk] = []
         self._completions, self._completions_lock = Completions(), threading.Condition()
         self._unreported_loads: set[str] = set()
         self._idle = False
-        self._jobs: queue.SimpleQueue[tuple[Event | None, Callable[..., None], tuple[Any, ...]] | None] = (
-            queue.SimpleQueue()
-        )
-        self._thread = threading.Thread(target=self._run_jobs, name="kv-layers", daemon=True)
-        self._thread.start()
+        self._follower = Follower(cache.device, self._announce)
         self._channel.start(self._receive, self._tick)
         if self._trace_file:
             open(self._trace_file, "a").close()
@@ -68,7 +62,8 @@ class HandoffWorker:
         return WorkerDescription(msgspec.msgpack.encode(rank))
 
     def begin_step(self, step: Step) -> None:
-        self._chunks, self._idle = step.chunks, step.idle
+        self._idle = step.idle
+        self._follower.expect(step.chunks)
         self._unreported_loads.update(order.request_id for order in step.orders)
         if step.released_requests or step.failed_requests:
             with self._completions_lock:
@@ -77,18 +72,16 @@ class HandoffWorker:
                 self._completions.failed.update(step.failed_requests)
         if step.orders or step.cancelled_claims or step.closed_offers:
             # An earlier step, or vLLM's zeroing, may still be writing to the blocks that a load is to fill.
-            self._jobs.put((self._cache.device.record_event() if step.orders else None, self._apply, (step,)))
+            self._follower.call(functools.partial(self._apply, step), after_device=bool(step.orders))
 
     def layer_done(self, name: str) -> None:
         """Hooks may be unnamed, repeated, skipped or outside any step. `end_step` covers what they miss."""
-        if self._chunks and (layers := self._hooked_layers.get(name)):
-            self._jobs.put((self._cache.device.record_event(), self._announce, (self._chunks, layers)))
+        if layers := self._hooked_layers.get(name):
+            self._follower.computed(layers)
 
     def end_step(self) -> None:
-        chunks, self._chunks = self._chunks, []
-        if chunks:
-            layers = range(len(self._cache.layout.layers))
-            self._jobs.put((self._cache.device.record_event(), self._announce, (chunks, layers)))
+        self._follower.computed(range(len(self._cache.layout.layers)))
+        self._follower.expect([])
 
     def take_completions(self) -> Completions:
         with self._completions_lock:
@@ -98,31 +91,20 @@ class HandoffWorker:
         self._unreported_loads -= completions.received
         return completions
 
-    def _run_jobs(self) -> None:
-        """In the order of the device's stream, each job once its event has passed."""
-        self._cache.device.enter_thread()
-        while job := self._jobs.get():
-            event, action, arguments = job
-            try:
-                if event is not None:
-                    event.synchronize()
-                with self._lock:
-                    action(*arguments)
-            except Exception:
-                logger.exception("A KV hand-off job failed")
-
     def _apply(self, step: Step) -> None:
-        for offer in step.closed_offers:
-            self._announcer.forget(offer)
-        for order in step.orders:
-            self._loader.start(order, time.monotonic())
-        for claim in step.cancelled_claims:
-            self._loader.cancel(claim)
+        with self._lock:
+            for offer in step.closed_offers:
+                self._announcer.forget(offer)
+            for order in step.orders:
+                self._loader.start(order, time.monotonic())
+            for claim in step.cancelled_claims:
+                self._loader.cancel(claim)
 
-    def _announce(self, chunks: list[Chunk], layers: Sequence[int]) -> None:
-        for chunk in chunks:
-            advanced = self._announcer.computed(chunk, layers)
-            self._trace("computed", chunk.transfer, ((layer, chunk.table.tokens) for layer in advanced))
+    def _announce(self, chunks: list[Chunk], layers: list[int]) -> None:
+        with self._lock:
+            for chunk in chunks:
+                advanced = self._announcer.computed(chunk, layers)
+                self._trace("computed", chunk.transfer, ((layer, chunk.table.tokens) for layer in advanced))
 
     def _start_read(self, read: Read) -> Cancellable:
         return self._mover.read(read.source.rank.endpoint, read.plans, functools.partial(self._read_ended, read))
@@ -161,7 +143,6 @@ class HandoffWorker:
                 file.write("".join(json.dumps({**common, "layer": i, "tokens": n}) + "\n" for i, n in layers))
 
     def close(self) -> None:
-        self._jobs.put(None)
-        self._thread.join()
+        self._follower.close()
         self._channel.close()
         self._mover.close()

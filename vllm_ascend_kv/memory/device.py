@@ -23,6 +23,9 @@ class Event(Protocol):
     def synchronize(self) -> None:
         """Wait for the work that was queued before this event."""
 
+    def query(self) -> bool:
+        """Whether that work has ended."""
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -35,6 +38,9 @@ class Buffer:
 class _Completed:
     def synchronize(self) -> None:
         pass
+
+    def query(self) -> bool:
+        return True
 
 
 _COMPLETED = _Completed()
