@@ -2,17 +2,19 @@
 
 import collections
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from vllm.lora.request import LoRARequest
 
 from tests.support.engines import random_prompt
 from tests.support.evidence import handoff_config
 from tests.support.fake_model import layers_of
 from tests.support.handoffs import both_at_once
-from tests.support.rig import RequestStatus, RigEngine, expected_output, run
+from tests.support.rig import RequestStatus, RigEngine, drafting, expected_output, run, runner_output
 from vllm_ascend_kv.scheduling.options import VARIABLES
 from vllm_ascend_kv.scheduling.policy import OVERDUE_TURNS, Caps
 
@@ -161,3 +163,35 @@ def test_caps_hold_for_requests_that_arrive_by_hand_off(async_scheduling):
             assert list(request.output_token_ids) == expected_output(prompt, 50)
             assert d.computed_tokens[request.request_id] == 50
         assert (p.used_blocks, d.used_blocks) == (0, 0)
+
+
+def test_a_paused_request_keeps_its_adapters_seat(async_scheduling):
+    with Watched(Caps(requests=2), policy="priority", async_scheduling=async_scheduling) as engine:
+        engine.scheduler.lora_config = SimpleNamespace(max_loras=1)
+        engine.submit(random_prompt(5), max_tokens=8, priority=0)
+        first = engine.submit(random_prompt(5, 1), max_tokens=40, priority=1, lora_request=LoRARequest("a", 1, "a"))
+        engine.steps(2)
+        second = engine.submit(random_prompt(5, 2), max_tokens=40, priority=0, lora_request=LoRARequest("b", 2, "b"))
+        run(engine)
+        assert not any(first in batch and second in batch for batch in engine.batches)
+        assert (len(first.output_token_ids), len(second.output_token_ids)) == (40, 40)
+
+
+def test_a_request_resumes_without_draft_placeholders(async_scheduling):
+    def configure(config):
+        drafting(config)
+        config.scheduler_config.scheduler_cls = "vllm_ascend_kv.PausingScheduler"
+
+    with (
+        mock.patch.dict(os.environ, {VARIABLES["context"]: "40", VARIABLES["turn_steps"]: "2"}),
+        RigEngine(IDLE_CONNECTOR, configure=configure, async_scheduling=async_scheduling) as engine,
+    ):
+        scheduler, before, resumed_with = engine.scheduler, [], []
+        for seed in range(2):
+            engine.submit(random_prompt(15, seed), max_tokens=25)
+        while scheduler.has_unfinished_requests():  # The rig's model cannot draft.
+            ids = list((output := scheduler.schedule()).num_scheduled_tokens)
+            resumed_with += [output.scheduled_spec_decode_tokens.get(each) for each in ids if each not in before]
+            scheduler.update_from_output(output, runner_output(ids, [[5] for _ in ids]))
+            before = ids
+        assert len(resumed_with) > 4 and not any(resumed_with)

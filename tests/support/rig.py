@@ -28,7 +28,7 @@ if not npu_count():
     os.environ.setdefault("ASCEND_KV_CPU", "paged")
 
 from vllm import SamplingParams
-from vllm.config import CacheConfig, KVTransferConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.config import CacheConfig, KVTransferConfig, ModelConfig, SchedulerConfig, SpeculativeConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -281,14 +281,8 @@ class RigEngine:
             if state.stop == len(state.tokens):
                 state.tokens.append(next_token(state.tokens, state.salt))
             sampled.append(state.tokens[state.stop :] if state.stop >= state.prefill_length else [])
-        ids, fields = [state.id for state in batch], inspect.signature(ModelRunnerOutput).parameters
-        index = {"req_id_to_index": {each: i for i, each in enumerate(ids)}} if "req_id_to_index" in fields else {}
-        results = [
-            ModelRunnerOutput(
-                ids, **index, sampled_token_ids=sampled, kv_connector_output=self._run(rank, output, batch)
-            )
-            for rank in self.ranks
-        ]
+        ids = [state.id for state in batch]
+        results = [runner_output(ids, sampled, kv_connector_output=self._run(r, output, batch)) for r in self.ranks]
         return self._aggregator.aggregate(results) if len(results) > 1 else results[0]
 
     def _advance(self, scheduled):
@@ -378,6 +372,22 @@ class RigEngine:
 
     def __exit__(self, *_):
         self.close()
+
+
+def drafting(vllm_config):
+    vllm_config.speculative_config = SpeculativeConfig(
+        model=model_path("gqa", seed=0),
+        method="draft_model",
+        num_speculative_tokens=2,
+        target_model_config=vllm_config.model_config,
+        target_parallel_config=vllm_config.parallel_config,
+    )
+
+
+def runner_output(ids, sampled, **fields):
+    if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:
+        fields["req_id_to_index"] = {each: index for index, each in enumerate(ids)}
+    return ModelRunnerOutput(ids, sampled_token_ids=sampled, **fields)
 
 
 def _group_key(layer):

@@ -88,6 +88,7 @@ class PausingScheduler(Scheduler):
             request = self.requests[name]
             # The coming step is current_step + 1.
             request.next_decode_eligible_step = max(request.next_decode_eligible_step, self.current_step + 2)
+            request.spec_token_ids = []  # Model runner V1 fills in draft placeholders only from the previous step.
 
     def _may_admit(self) -> bool:
         if self._step is None:
@@ -96,12 +97,22 @@ class PausingScheduler(Scheduler):
             self._step.add(self._demand(request))
             self._counted += 1
         waiting = self._next_waiting()
-        return waiting is None or self._step.admits(waiting)
+        return waiting is None or (self._step.admits(waiting) and not self._would_exceed_adapters())
+
+    def _would_exceed_adapters(self) -> bool:
+        """vLLM 0.23 counts only the adapters in a step, and dies when a paused one returns on top of them."""
+        if not self._paused or not self.lora_config:
+            return False
+        adapters = {each.lora_request.lora_int_id for each in (*self.running, *self._heads()) if each.lora_request}
+        return len(adapters) > self.lora_config.max_loras
+
+    def _heads(self) -> list[Request]:
+        """vLLM admits one of these next."""
+        heads = [queue.peek_request() for name in _QUEUES if (queue := getattr(self, name, None))]
+        return [request for request in heads if not self._is_loading(request)]
 
     def _next_waiting(self) -> Demand | None:
-        """vLLM takes the head of one of its queues next. This demand covers whichever it is."""
-        heads = [queue.peek_request() for name in _QUEUES if (queue := getattr(self, name, None))]
-        demands = [self._demand(request) for request in heads if not self._is_loading(request)]
+        demands = [self._demand(request) for request in self._heads()]
         if not demands:
             return None
         return Demand(max(demand.context for demand in demands), min(demand.priority for demand in demands))
