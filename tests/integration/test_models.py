@@ -1,6 +1,7 @@
 """The hand-off between engines that are sharded differently, and for every kind of cache."""
 
 import contextlib
+import copy
 import itertools
 from types import SimpleNamespace
 
@@ -11,9 +12,9 @@ from tests.support.evidence import eventually
 from tests.support.evidence import handoff_config as config
 from tests.support.fake_model import FakeLayer, allocator, layers_of
 from tests.support.handoffs import PREFILL, assert_hands_off, both_at_once, handoff_scheduler, prefill_first
-from tests.support.models import model_path
-from tests.support.rig import IS_OLD_VLLM, RequestStatus, RigEngine, expected_output, run
-from vllm_ascend_kv.connectors import compat
+from tests.support.rig import IS_OLD_VLLM, RequestStatus, RigEngine, drafting, expected_output, run
+from vllm_ascend_kv.connectors import compat, handoff_prefill
+from vllm_ascend_kv.connectors.prompts import prompt_digest
 from vllm_ascend_kv.handoff.claims import Stage
 
 pytestmark = pytest.mark.both_vllms
@@ -59,18 +60,6 @@ def nz(vllm_config):
 
 def hnd(vllm_config):
     vllm_config.cache_config.kv_cache_layout = "LBHNC"
-
-
-def drafting(vllm_config):
-    from vllm.config import SpeculativeConfig
-
-    vllm_config.speculative_config = SpeculativeConfig(
-        model=model_path("gqa", seed=0),
-        method="draft_model",
-        num_speculative_tokens=2,
-        target_model_config=vllm_config.model_config,
-        target_parallel_config=vllm_config.parallel_config,
-    )
 
 
 SHAPES = {
@@ -324,3 +313,58 @@ def test_loads_that_all_fail_do_not_hold_each_other_back():
             p.abort(request)
         run(p, d)
         assert [list(each.output_token_ids) for each in on_d] == list(map(expected_output, prompts))
+
+
+@pytest.mark.parametrize("kind", ["window", "state"])
+@pytest.mark.parametrize("local_hit", [0, 50])
+def test_a_failed_load_is_recomputed_from_where_d_has_kv(kind, local_hit):
+    with pair(layers_of(kind, kind), policy="recompute") as (p, d):
+        warm(d, (prompt := fresh(220))[:local_hit])
+        on_p, request = start_loading(p, d, prompt, steps=1)
+        p.abort(on_p)
+        run(p, d)
+        assert list(request.output_token_ids) == expected_output(prompt)
+        assert (d.metric("failures_total", "offer_gone"), p.used_blocks, d.used_blocks) == (1, 0, 0)
+
+
+def test_vllm_zeroes_the_block_that_a_load_fills_in_part():
+    with pair(layers_of("state", "full"), block_size=64, allocate=allocator("split", 16)) as (p, d):
+        zeroed, schedule = [], d.scheduler.schedule
+
+        def watched():
+            zeroed.extend((output := schedule()).new_block_ids_to_zero or ())
+            return output
+
+        d.scheduler.schedule = watched
+        _, request = start_loading(p, d, fresh(10), steps=1)
+        table, _ = d.block_tables(request)[d.layers[1].name]
+        assert table[0] in zeroed
+        run(p, d)
+
+
+def test_a_request_that_scores_its_prompt_keeps_its_last_token_on_a_recurrent_p():
+    with RigEngine(config("producer"), layers=RECURRENT) as p:
+        assert p.submit(fresh(10), PREFILL, sampling={"prompt_logprobs": 1}).num_prompt_tokens == 10
+
+
+def test_d_does_not_compute_the_placeholders_of_media_that_it_lacks(monkeypatch):
+    image = SimpleNamespace(identifier="image", mm_position=SimpleNamespace(offset=4, length=6))
+    with pair(GQA) as (p, d):
+        with monkeypatch.context() as patch:  # The fake model has no encoder, so only P's digest sees the image.
+            patch.setattr(handoff_prefill, "prompt_digest", lambda r: prompt_digest(with_media(r, image)))
+            params = prefill_first(p, prompt := fresh(40))
+        request = d.submit(prompt, params)
+        run(d)
+        assert (request.status, d.metric("failures_total", "incompatible")) == (RequestStatus.FINISHED_ERROR, 1)
+
+
+def with_media(request, *media):
+    request = copy.copy(request)
+    request.mm_features = list(media)
+    return request
+
+
+def test_a_position_delta_from_a_client_does_not_reach_the_model_runner():
+    with RigEngine(config("consumer")) as d:
+        request = d.submit(fresh(10), {"mrope_position_delta": 1 << 40})
+        assert request.sampling_params.extra_args == {"kv_transfer_params": {}}

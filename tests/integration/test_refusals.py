@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+from vllm.config import PoolerConfig
 
 from tests.support.evidence import handoff_config as config
 from tests.support.fake_model import layers_of
@@ -41,6 +42,7 @@ def nz(value=True):
         ({"layers": layers_of("state"), **setting("cache_config", mamba_cache_mode="all")}, "--mamba-cache-mode all"),
         (setting("", additional_config={"enable_kvpp": True}), "enable_kvpp"),
         (setting("", additional_config={"hamming_sparse": {"enabled": True}}), "hamming_sparse"),
+        (setting("model_config", pooler_config=PoolerConfig(seq_pooling_type="MEAN")), "this model's pooling"),
         (nz("false"), "enable_kv_nz must be true or false"),
         (spec_named("AscendCircularBufferSpec"), "kind AscendCircularBufferSpec"),
         (spec_named("OffloadedSpec", store_on_host=True), "store_on_host"),

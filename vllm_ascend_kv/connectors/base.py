@@ -63,7 +63,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     set_xfer_handshake_metadata = set_xfer_handshake_metadata_pp_aware
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
+        """vLLM would not zero these groups' new blocks, and a load may fill only part of its last."""
+        return ()
 
     def shutdown(self) -> None:
         worker, self._worker = self._worker, None
@@ -83,6 +84,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         # A client can send any type here through `vllm_xargs`, and vLLM's scheduler dies of all but a dictionary.
         if not isinstance(request.kv_transfer_params, dict):
             request.kv_transfer_params = None
+        else:  # It is for prompts that come without their media, and vLLM's worker dies of a large one.
+            request.kv_transfer_params.pop("mrope_position_delta", None)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         completions = self._take_completions()

@@ -2,11 +2,13 @@
 
 import copy
 import os
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.core import kv_cache_utils
 
 from vllm_ascend_kv.memory.layout import Group, Unsupported
 
@@ -16,6 +18,8 @@ CAN_FAIL_REQUESTS = hasattr(base, "KVConnectorTransferResults")
 STATS_NEED_A_WORKER = not CAN_FAIL_REQUESTS
 # Older schedulers stop at the first request that does not fit, before they promote finished loads.
 _FAILED_ALLOCATION_BLOCKS_LOADS = not CAN_FAIL_REQUESTS
+# Older schedulers lose track of a preempted request that ends while a connector makes it wait.
+_LOSES_WAITING_REQUESTS = not CAN_FAIL_REQUESTS
 
 # These are matched against class names, so that vllm-ascend's subclasses count and absent classes do no harm.
 _UNSUPPORTED_KINDS = ("RSWA", "DFlash", "CircularBuffer", "KPoolTail", "Sink", "HiSparse", "Cross", "HiddenState")
@@ -31,6 +35,20 @@ class ScheduledRequest(NamedTuple):
     blocks: tuple[list[int], ...] | None
     start: int
     stop: int
+
+
+class InFlight:
+    """The steps whose output vLLM may not have yet. One of them can still end a request that has been preempted."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        depth = vllm_config.max_concurrent_batches - 1 if _LOSES_WAITING_REQUESTS else 0
+        self._steps: deque[dict[str, int]] = deque(maxlen=depth)
+
+    def add(self, output: Any) -> None:
+        self._steps.append(output.num_scheduled_tokens)
+
+    def must_not_wait(self, request: Any) -> bool:
+        return any(request.request_id in step for step in self._steps)
 
 
 def is_a(thing: Any, name: str) -> bool:
@@ -109,6 +127,17 @@ def require_load_errors(groups: list[Group]) -> None:
             "this vLLM crashes on a KV load error when a model has several cache groups; "
             + ("use vLLM 0.35" if recurrent else "pass --disable-hybrid-kv-cache-manager, or use vLLM 0.35")
         )
+
+
+def restart_if_load_failed(request: Any, loaded_until: int) -> None:
+    """Older schedulers resume at the first failed block, though a window or a state has no blocks before it."""
+    if not CAN_FAIL_REQUESTS and request.num_computed_tokens < loaded_until:
+        request.num_computed_tokens = 0
+
+
+def event_extra_keys(request: Any, start: int, stop: int) -> list[Any]:
+    keys = [kv_cache_utils.generate_block_hash_extra_keys(request, start, stop, 0)[0]]
+    return getattr(kv_cache_utils, "to_event_extra_keys", list)(keys)
 
 
 def transfer_results(sent: set[str], received: set[str], failed: set[str]) -> Any:

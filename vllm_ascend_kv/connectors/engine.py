@@ -1,24 +1,20 @@
-"""What the connectors learn from vLLM's configuration: the cache's layout, and what its bytes depend on."""
+"""What the connectors learn from vLLM's configuration: the cache's layout, and whether it can move."""
 
 import functools
-import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from math import gcd, lcm
-from pathlib import Path
 from typing import Any
 
 from vllm.utils.network_utils import get_ip
 
-from vllm_ascend_kv.config import OptionError, Options
+from vllm_ascend_kv.config import Options
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.memory.device import Device, device_of
 from vllm_ascend_kv.memory.layout import Group, LayerSpec, Layout, Unsupported, describe, regions_of, tensors_of
 from vllm_ascend_kv.memory.plan import Region
-from vllm_ascend_kv.weights import config_identity, weights_identity
 
 # Keys of a model's configuration that count the KV heads of some of its layers, such as `swa_num_key_value_heads`.
 _OTHER_HEAD_COUNTS = re.compile(r"(?!num_key_value_heads$).*(kv_heads|key_value_heads|attention_groups)")
@@ -49,8 +45,9 @@ def supported_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
     groups = compat.cache_groups(kv_cache_config)
     if any(group.recurrent for group in groups) and getattr(vllm_config.cache_config, "mamba_cache_mode", "") == "all":
         raise Unsupported("--mamba-cache-mode all is not supported; use align or none")
-    cache, ascend = vllm_config.cache_config, vllm_config.additional_config or {}
+    model, cache, ascend = vllm_config.model_config, vllm_config.cache_config, vllm_config.additional_config or {}
     for is_set, name, why in (
+        (model.pooler_config and not model.is_prefix_caching_supported, "this model's pooling", "it reads every token"),
         (getattr(cache, "calculate_kv_scales", False), "--calculate-kv-scales", "each engine would scale differently"),
         (cache.kv_sharing_fast_prefill, "--kv-sharing-fast-prefill", "it skips layers for most of the prompt"),
         (getattr(cache, "use_replayssm", False), "--use-replayssm", "part of the state lies outside the cache"),
@@ -77,6 +74,12 @@ def cannot_prefill(vllm_config: Any) -> bool:
     if config.is_kv_producer or config.kv_load_failure_policy == "recompute":
         raise Unsupported("enable_kv_nz cannot prefill: it needs kv_role kv_consumer and kv_load_failure_policy fail")
     return True
+
+
+def hashes_media(vllm_config: Any) -> bool:
+    """With both its caches off, vLLM only numbers images and sounds, and every engine counts from one."""
+    media = vllm_config.model_config.multimodal_config
+    return not media or bool(media.mm_processor_cache_gb) or vllm_config.cache_config.enable_prefix_caching
 
 
 def local_cache(vllm_config: Any, kv_cache_config: Any, caches: Mapping[str, Any]) -> LocalCache:
@@ -156,47 +159,3 @@ def _head_counts(setting: Any, name: str = "") -> Iterator[int]:
             yield from _head_counts(value, f"{name}[]")
     elif isinstance(setting, int) and _OTHER_HEAD_COUNTS.match(name):
         yield setting
-
-
-def fingerprint(vllm_config: Any, options: Options) -> dict[str, str]:
-    """What, beside the prompt and the layout, decides the values in the cache."""
-    model, cache_dtype = vllm_config.model_config, vllm_config.cache_config.cache_dtype
-    dtype = str(model.dtype).removeprefix("torch.")
-    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
-    return {
-        "model": ",".join(model.architectures),
-        "dtype": dtype,
-        "kv_cache_dtype": dtype if cache_dtype == "auto" else cache_dtype,
-        "quantization": str(model.quantization),
-        "hf_overrides": json.dumps(overrides, sort_keys=True, default=str),
-        "sliding_window": str(model.get_sliding_window()),
-        "weights": options.weights_id or _weights_id(vllm_config),
-    }
-
-
-def _weights_id(vllm_config: Any) -> str:
-    model = vllm_config.model_config
-    try:
-        checkpoint = Path(model.model) if os.path.exists(model.model) else _downloaded(vllm_config)
-        if vllm_config.load_config.load_format == "dummy":
-            return f"dummy-{config_identity(checkpoint)}"
-        return weights_identity(checkpoint)
-    except (OSError, ValueError, ImportError) as error:
-        raise OptionError(
-            f"cannot identify the weights of {model.model} ({error}); name them with the option 'weights_id'"
-        ) from None
-
-
-def _downloaded(vllm_config: Any) -> Path:
-    model = vllm_config.model_config
-    where = {"revision": model.revision, "cache_dir": vllm_config.load_config.download_dir}
-    if os.getenv("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
-        from modelscope import snapshot_download
-
-        return Path(snapshot_download(model.model, local_files_only=True, **where))
-    from huggingface_hub import try_to_load_from_cache
-
-    for name in ("model.safetensors", "model.safetensors.index.json", "config.json"):
-        if isinstance(path := try_to_load_from_cache(model.model, name, **where), str):
-            return Path(path).parent
-    raise FileNotFoundError("it is not in the download cache")

@@ -8,7 +8,7 @@ import msgspec
 
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.connectors.handoff_step import Step
-from vllm_ascend_kv.connectors.prompts import api_request_id, prompt_digest
+from vllm_ascend_kv.connectors.prompts import api_request_id, lacks_media, prompt_digest
 from vllm_ascend_kv.handoff.claims import ClaimBook, OpenClaim, Stage
 from vllm_ascend_kv.handoff.context import Failure
 from vllm_ascend_kv.handoff.doors import Leg
@@ -32,6 +32,7 @@ class DecodeSide:
         self.book = ClaimBook(station.context, station.fingerprint)
         self._local_hits: dict[str, int] = {}
         self._loading: dict[str, Any] = {}  # Requests that hold blocks for a load and have not run since.
+        self._stops: dict[str, int] = {}  # Where each unreported load ends.
         self._step = Step()
 
     def add(self, request: Any, leg: Leg) -> None:
@@ -45,7 +46,10 @@ class DecodeSide:
         elif leg.tickets:
             ticket = leg.tickets[0]
             claim = self.book.add(request.request_id, Key(ticket.transfer, ticket.digest), now, wait)
-            self._take_ticket(claim, ticket if is_stand_in or ticket.digest == digest else None)
+            if lacks_media(digest, ticket.digest):  # Computing its placeholders as text would answer wrongly.
+                self.book.not_found(claim, Failure("incompatible", "P's prompt has media that this request lacks"))
+            else:
+                self._take_ticket(claim, ticket if is_stand_in or ticket.digest == digest else None)
         elif is_stand_in:
             return
         elif leg.invitation:
@@ -107,6 +111,7 @@ class DecodeSide:
             return
         self._loading[request_id] = request
         tables, stop = blocks.get_block_ids(), start + external_tokens
+        self._stops[request_id] = stop
         targets = [
             block
             for group, table in zip(self._station.groups, tables, strict=True)
@@ -144,6 +149,8 @@ class DecodeSide:
 
     def received(self, request_ids: set[str]) -> None:
         for request_id in request_ids:
+            if request := self._loading.get(request_id):
+                compat.restart_if_load_failed(request, self._stops.pop(request_id, 0))
             if (claim := self.book.get(request_id)) and claim.stage is Stage.LOADING:
                 self.book.release(request_id)
 
@@ -152,4 +159,5 @@ class DecodeSide:
             self._step.cancelled_claims.append(claim.id)
         self.book.release(request.request_id)
         self._local_hits.pop(request.request_id, None)
+        self._stops.pop(request.request_id, None)
         self._loading.pop(request.request_id, None)

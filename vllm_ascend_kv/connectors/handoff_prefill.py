@@ -50,6 +50,8 @@ class PrefillSide:
         claims, greet, recurrent = 1, None, any(group.recurrent for group in station.groups)
         if recurrent and compat.ends_in_media(request):
             raise ValueError("recurrent state cannot be handed off for a prompt that ends in an image or other media")
+        if recurrent and compat.skips_external_kv(request):
+            raise ValueError("recurrent state cannot be handed off for a request that scores its prompt")
         if leg.invitation:
             key, claims = Key(leg.invitation.transfer, digest), leg.invitation.claims
         elif leg.tickets:

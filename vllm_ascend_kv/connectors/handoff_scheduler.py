@@ -12,6 +12,7 @@ import msgspec
 
 from vllm_ascend_kv.config import HandoffOptions, log_once
 from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.connectors.fingerprint import fingerprint
 from vllm_ascend_kv.connectors.handoff_decode import DecodeSide
 from vllm_ascend_kv.connectors.handoff_prefill import PrefillSide
 from vllm_ascend_kv.connectors.handoff_step import Step, WorkerDescription
@@ -56,17 +57,15 @@ class HandoffScheduler:
             compat.require_load_errors(groups)
         if not trust.enabled:
             log_once("ASCEND_KV_SECRET is not set, so KV control messages and tickets are not authenticated.")
-        fingerprint, timing = (
-            engine.fingerprint(vllm_config, options),
-            Timing(options.lease_seconds, options.offer_seconds),
-        )
+        identity, timing = fingerprint(vllm_config, options), Timing(options.lease_seconds, options.offer_seconds)
         self._role, self._produces, self._consumes = config.kv_role, config.is_kv_producer, config.is_kv_consumer
         self._name = f"{vllm_config.model_config.served_model_name} ({config.kv_role})"
         self._channel = Channel(messages.Message, engine.host_address(options), options.port_range(), trust)
         context, doors = Context(self._channel.send, timing, recorder), Doors(trust, options.metaservers)
-        self._station = Station(self._channel.me, context, trust, doors, Callbacks(timing), fingerprint, groups)
+        self._station = Station(self._channel.me, context, trust, doors, Callbacks(timing), identity, groups)
         self._prefill = PrefillSide(self._station)
         self._decode = DecodeSide(self._station, config.kv_load_failure_policy == "recompute", cannot_prefill)
+        self._in_flight = compat.InFlight(vllm_config)
         self._description: messages.Description | None = None
         self._heard: dict[tuple[str, str], float] = {}  # By the peer's role and address.
         parallel, self._empty_steps = vllm_config.parallel_config, 0
@@ -99,6 +98,8 @@ class HandoffScheduler:
             logger.warning("Ignoring the kv_transfer_params of %r: %.300r", request.request_id, str(error))
 
     def match(self, request: Any, local_hit: int) -> tuple[int | None, bool]:
+        if self._in_flight.must_not_wait(request):
+            return 0, False
         with self._station.lock:
             return self._decode.match(request, local_hit)
 
@@ -110,6 +111,7 @@ class HandoffScheduler:
         with self._station.lock:
             step = self._decode.build(output)
             self._prefill.build(output, step)
+        self._in_flight.add(output)
         self._empty_steps = 0 if output.total_num_scheduled_tokens else self._empty_steps + 1
         step.idle = self._empty_steps > self._idle_after
         return step

@@ -13,11 +13,17 @@ def prompt_digest(request: Any) -> str:
     """Covers every input that decides the prompt's KV."""
     media = [(item.identifier, item.mm_position.offset, item.mm_position.length) for item in request.mm_features]
     lora = request.lora_request.lora_name if request.lora_request else None
-    digest = hashlib.sha256(ascii((request.num_prompt_tokens, lora, request.cache_salt, media)).encode())
+    digest = hashlib.sha256(ascii((request.num_prompt_tokens, lora, request.cache_salt)).encode())
     digest.update(np.asarray(request.all_token_ids[: request.num_prompt_tokens], np.int64).tobytes())
     if request.prompt_embeds is not None:
         digest.update(request.prompt_embeds.contiguous().view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()[:32]
+    text = digest.hexdigest()[:32]
+    return f"{text}+{hashlib.sha256(ascii(media).encode()).hexdigest()[:32]}" if media else text
+
+
+def lacks_media(digest: str, other: str) -> bool:
+    """Whether the two prompts have the same tokens, but only the other has media."""
+    return other.startswith(f"{digest}+")
 
 
 def api_request_id(request: Any) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
+from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.store.index import Entry
 
 MEDIUM = "CPU"
@@ -34,7 +35,7 @@ class Events:
             lora_id=lora.adapter_id if lora else None,
             medium=MEDIUM,
             lora_name=lora.name if lora else None,
-            extra_keys=[kv_cache_utils.generate_block_hash_extra_keys(request, start, stop, 0)[0]],
+            extra_keys=compat.event_extra_keys(request, start, stop),
             group_idx=entry.key.group,
         )
 

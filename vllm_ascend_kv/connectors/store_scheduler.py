@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_ascend_kv.config import StoreOptions
 from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.connectors.fingerprint import fingerprint
 from vllm_ascend_kv.connectors.store_events import Events
 from vllm_ascend_kv.connectors.store_fetcher import Fetcher
 from vllm_ascend_kv.connectors.store_request import Tracked
@@ -31,6 +32,8 @@ class StoreScheduler:
     ) -> None:
         self._vllm_config, self._groups, self._options, self._recorder = vllm_config, groups, options, recorder
         self._lookahead = compat.draft_lookahead(vllm_config)
+        self._in_flight = compat.InFlight(vllm_config)
+        self._hashes_media = engine.hashes_media(vllm_config)
         self.events = Events(vllm_config, kv_cache_config)
         self._fetcher: Fetcher | None = None
         self._epoch = ""
@@ -42,8 +45,8 @@ class StoreScheduler:
         options, catalog = self._options, None
         self._tier = Tier(self._groups, workers, self.events)
         if settings := pool_settings(options):
-            fingerprint = engine.fingerprint(self._vllm_config, options)
-            catalog = self._tier.step.catalog = Catalog(fingerprint, [worker.layout for worker in workers])
+            identity = fingerprint(self._vllm_config, options)
+            catalog = self._tier.step.catalog = Catalog(identity, [worker.layout for worker in workers])
             if options.load:
                 pool = Pool(settings, engine.host_address(options))
                 pool.open()
@@ -78,7 +81,8 @@ class StoreScheduler:
     def _state(self, request: Any) -> Tracked:
         """Made on first use, because not all of vllm-ascend's schedulers announce new requests."""
         if request.request_id not in self._requests:
-            self._requests[request.request_id] = Tracked(request, self._groups, self._lookahead, self._epoch)
+            state = self._requests[request.request_id] = Tracked(request, self._groups, self._lookahead, self._epoch)
+            state.has_keys &= self._hashes_media or not request.mm_features
         return self._requests[request.request_id]
 
     # Loading.
@@ -90,6 +94,8 @@ class StoreScheduler:
     def match(self, request: Any, local: int) -> int | None:
         state = self._state(request)
         self._preempted(state)
+        if self._in_flight.must_not_wait(request):
+            return 0
         if state.saves or (state.awaited and state.awaited.filling):
             return None
         if compat.would_block_loads(request, self.block_pool, self._groups, list(self._loading.values())):
@@ -139,6 +145,7 @@ class StoreScheduler:
         for request_id in output.preempted_req_ids or ():
             if request_id in self._requests:
                 self._preempted(self._requests[request_id])
+        self._in_flight.add(output)
         runs_after_load = []
         for request_id, admitted, blocks, start, stop in compat.scheduled_requests(output):
             if (state := self._requests.get(request_id)) is None:

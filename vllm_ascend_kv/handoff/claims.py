@@ -119,9 +119,9 @@ class ClaimBook:
 
     def _differences(self, theirs: dict[str, str]) -> str:
         return "; ".join(
-            f"{name} differs: {theirs.get(name)} on P, {ours} on D"
-            for name, ours in self._fingerprint.items()
-            if theirs.get(name) != ours
+            f"{name} differs: {theirs.get(name)} on P, {self._fingerprint.get(name)} on D"
+            for name in self._fingerprint | theirs
+            if theirs.get(name) != self._fingerprint.get(name)
         )
 
     def tick(self, now: float) -> None:

@@ -193,7 +193,7 @@ def _no_decode_engine(fleet: Fleet) -> ErrorReply:
 
 def _warn_of_no_pairing(transfer: Transfer) -> None:
     absent = [str(engine) for role, engine in transfer.engines.items() if not transfer.was_visited_by(role)]
-    cause = "the engines made different prompts of the request; compare their tokenizers and chat templates"
+    cause = "the engines made different prompts; compare their tokenizers, chat templates and, for media, model paths"
     if absent:
         cause = f"{' and '.join(absent)} never called back; check --kv-transfer-config there and --callback-host here"
     logger.warning("Transfer %s moved no KV: %s", transfer.id, cause)

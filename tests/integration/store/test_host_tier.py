@@ -6,6 +6,8 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from vllm.config import KVEventsConfig
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from tests.integration.test_models import drafting
 from tests.support.evidence import fresh_prompt
@@ -13,6 +15,7 @@ from tests.support.fake_model import WrongKV, allocator, layers_of
 from tests.support.pool import store_config
 from tests.support.rig import expected_output, run
 from tests.support.stores import serve, settle, store_engine, store_scheduler
+from vllm_ascend_kv.connectors.engine import hashes_media
 from vllm_ascend_kv.connectors.store_request import Tracked
 from vllm_ascend_kv.memory.layout import Group, Unsupported
 from vllm_ascend_kv.store.host import HostTier
@@ -286,12 +289,11 @@ def test_an_old_configuration_works_and_its_producer_still_loads(name):
         assert serve(engine, prompt) == (2 * B, 0)
 
 
+def with_events(config):
+    config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+
+
 def test_events_follow_the_tier_under_vllms_own_hashes():
-    from vllm.config import KVEventsConfig
-
-    def with_events(config):
-        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-
     with store_engine(host_config(blocks=4), prefix_caching=True, configure=with_events) as engine:
         events = []
         engine.scheduler.kv_event_publisher.publish = lambda batch: events.extend(batch.events)
@@ -304,3 +306,41 @@ def test_events_follow_the_tier_under_vllms_own_hashes():
         serve(engine, fresh_prompt(3 * B + 1))
         removed = [event.block_hashes[0] for event in events if type(event).__name__ == "BlockRemoved"]
         assert removed == [on_device[2], on_device[1]]
+
+
+def test_events_have_vllms_own_extra_keys():
+    with store_engine(host_config(), prefix_caching=True, configure=with_events) as engine:
+        events = []
+        engine.scheduler.kv_event_publisher.publish = lambda batch: events.extend(batch.events)
+        serve(engine, fresh_prompt(B + 1), cache_salt="salt")
+        assert {event.medium: event.extra_keys for event in events} == {"GPU": [("salt",)], "CPU": [("salt",)]}
+
+
+@pytest.mark.parametrize(("cache_gb", "hit"), [(0, 0), (4, 2 * B)])
+def test_media_that_vllm_only_numbers_bypass_the_store(monkeypatch, cache_gb, hit):
+    image = MultiModalFeatureSpec(None, "image", "renderer0-mm-1-image-0", PlaceholderRange(offset=4, length=6))
+    media = SimpleNamespace(multimodal_config=SimpleNamespace(mm_processor_cache_gb=cache_gb))
+    config = SimpleNamespace(model_config=media, cache_config=SimpleNamespace(enable_prefix_caching=False))
+    monkeypatch.setattr("vllm_ascend_kv.connectors.engine.hashes_media", lambda _: hashes_media(config))
+    monkeypatch.setattr("vllm.v1.request.Request.has_encoder_inputs", False)  # The fake model has no encoder.
+    with store_engine(host_config()) as engine:
+        serve(engine, prompt := fresh_prompt(2 * B + 1), mm_features=[image])
+        assert serve(engine, prompt, mm_features=[image]) == (hit, 0)
+
+
+def test_a_request_may_end_after_its_preemption_in_a_deep_pipeline(gates):
+    def three_stages(config):
+        config.parallel_config.pipeline_parallel_size = 3
+
+    with store_engine(host_config(), configure=three_stages) as engine:
+        gates["save"].clear()
+        request = engine.submit(prompt := fresh_prompt(2 * B + 1), max_tokens=1)
+        last_step = engine._schedule()
+        output = engine._execute(last_step)
+        engine.preempt(request)
+        engine.step()
+        engine.step()
+        engine.scheduler.update_from_output(last_step, output)
+        gates["save"].set()
+        settle(engine)
+        assert list(request.output_token_ids) == expected_output(prompt, 1)

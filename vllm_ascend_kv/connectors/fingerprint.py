@@ -1,0 +1,75 @@
+"""What, beside the prompt and the layout, decides the values in the cache. Pool keys depend on it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from vllm_ascend_kv.config import OptionError, Options
+from vllm_ascend_kv.weights import config_identity, weights_identity
+
+# Beyond this `--max-model-len`, vLLM turns on a model's `attn_temperature_tuning`.
+_UNTUNED_TOKENS = 32768
+
+
+def fingerprint(vllm_config: Any, options: Options) -> dict[str, str]:
+    model, cache_dtype = vllm_config.model_config, vllm_config.cache_config.cache_dtype
+    dtype = str(model.dtype).removeprefix("torch.")
+    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
+    return {
+        "model": ",".join(model.architectures),
+        "dtype": dtype,
+        "kv_cache_dtype": dtype if cache_dtype == "auto" else cache_dtype,
+        "quantization": str(model.quantization),
+        "hf_overrides": json.dumps(overrides, sort_keys=True, default=str),
+        "sliding_window": str(model.get_sliding_window()),
+        "weights": options.weights_id or _weights_id(vllm_config),
+        **_occasional(model),
+    }
+
+
+def _occasional(model: Any) -> dict[str, str]:
+    """Settings that matter for few models, and so are absent from the others' fingerprints."""
+    config, found = model.hf_text_config, {}
+    if path := model.hf_config_path:
+        found["hf_config_path"] = config_identity(Path(path)) if os.path.isdir(path) else path
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):  # Some models have one for each kind of layer.
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            limit = each.get("original_max_position_embeddings") or config.original_max_position_embeddings
+            found[f"max_model_len > {limit} (LongRoPE)"] = str(model.max_model_len > limit)
+    if hasattr(config, "attn_temperature_tuning"):
+        chosen = {**model.try_get_generation_config(), **model.override_generation_config}
+        tuned = chosen.get("attn_temperature_tuning", model.max_model_len > _UNTUNED_TOKENS)
+        found["attn_temperature_tuning"] = str(bool(tuned))
+    return found
+
+
+def _weights_id(vllm_config: Any) -> str:
+    model = vllm_config.model_config
+    try:
+        if callable(model.hf_overrides):
+            raise ValueError("hf_overrides is a function")
+        checkpoint = Path(model.model) if os.path.exists(model.model) else _downloaded(vllm_config)
+        if vllm_config.load_config.load_format == "dummy":
+            return f"dummy-{config_identity(checkpoint)}"
+        return weights_identity(checkpoint)
+    except (OSError, ValueError, ImportError) as error:
+        raise OptionError(
+            f"cannot identify the weights of {model.model} ({error}); name them with the option 'weights_id'"
+        ) from None
+
+
+def _downloaded(vllm_config: Any) -> Path:
+    model = vllm_config.model_config
+    where = {"revision": model.revision, "cache_dir": vllm_config.load_config.download_dir}
+    if os.getenv("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
+        from modelscope import snapshot_download
+
+        return Path(snapshot_download(model.model, local_files_only=True, **where))
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in ("model.safetensors", "model.safetensors.index.json", "config.json"):
+        if isinstance(path := try_to_load_from_cache(model.model, name, **where), str):
+            return Path(path).parent
+    raise FileNotFoundError("it is not in the download cache")
