@@ -131,6 +131,16 @@ def test_a_replayed_ticket_never_gives_another_prompts_kv():
         assert d.metric("misses_total") == 3
 
 
+def test_held_blocks_are_counted_until_d_has_them():
+    with RigEngine(config("producer")) as p, RigEngine(config("consumer")) as d:
+        params = prefill_first(p, prompt := random_prompt(60))
+        p.step()  # vLLM 0.23 takes a step's statistics before it ends requests.
+        assert p.metric("held_blocks") == 4
+        d.submit(prompt, params)
+        run(p, d)
+        assert p.metric("held_blocks") == 0
+
+
 def assert_outcome(d, request, prompt, policy, cause):
     if policy == "fail":
         assert request.status == RequestStatus.FINISHED_ERROR and not request.output_token_ids
@@ -145,7 +155,7 @@ class TestFailures:
     def test_an_offer_that_expired_before_the_read(self, policy):
         with RigEngine(config("producer", offer_seconds=0.1)) as p, RigEngine(config("consumer", policy=policy)) as d:
             params = prefill_first(p, prompt := random_prompt(60))
-            assert p.metric("held_blocks") == 4
+            assert p.used_blocks == 4
             run(p)
             assert (p.used_blocks, p.metric("held_blocks"), p.metric("expired_leases_total")) == (0, 0, 1)
             request = d.submit(prompt, params)
