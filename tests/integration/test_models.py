@@ -12,7 +12,7 @@ from tests.support.evidence import eventually
 from tests.support.evidence import handoff_config as config
 from tests.support.fake_model import FakeLayer, allocator, layers_of
 from tests.support.handoffs import PREFILL, assert_hands_off, both_at_once, handoff_scheduler, prefill_first
-from tests.support.rig import IS_OLD_VLLM, RequestStatus, RigEngine, drafting, expected_output, run
+from tests.support.rig import IS_OLD_VLLM, RequestStatus, RigEngine, drafting, expected_output, needs_load_errors, run
 from vllm_ascend_kv.connectors import compat, handoff_prefill
 from vllm_ascend_kv.connectors.prompts import prompt_digest
 from vllm_ascend_kv.handoff.claims import Stage
@@ -23,7 +23,6 @@ GQA, TWO_HEADS, MLA = layers_of(*["full"] * 4), layers_of("full", "full", heads=
 WINDOWED, RECURRENT = layers_of("window", "full", "window", "full"), layers_of("state", "state", "full")
 DRAFT = FakeLayer("model.layers.4.mtp.attn", head_size=64)
 BLOCK_BYTES = 2 * B * 4 * 32 * 2  # Of one layer.
-needs_load_errors = pytest.mark.skipif(IS_OLD_VLLM, reason="vLLM 0.23 cannot fail a load into several groups")
 _seeds = itertools.count()
 
 

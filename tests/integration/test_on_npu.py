@@ -14,12 +14,13 @@ from tests.support.handoffs import assert_hands_off, both_at_once
 from tests.support.movers import device_for
 from tests.support.npu_rig import rig_on
 from tests.support.pool import PoolServers, store_config
-from tests.support.rig import RigEngine, run
+from tests.support.rig import RigEngine, needs_load_errors, run
 from tests.support.stores import serve, store_engine
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.transport.mooncake import shared_engine
 
 B = 16
+HYBRID = layers_of("mla", "window", "state")
 DEVICES = ["stand-in", HARDWARE]
 
 
@@ -38,7 +39,7 @@ def engines_on(name):
         pytest.param("Pull", {"allocate": allocator("split")}, {}, {}, id="pull"),
         pytest.param("Layerwise", {"hooks": "none", "block_size": 128}, {}, {}, id="no hooks"),
         pytest.param("Layerwise", {}, {"tp": 2}, {"allocate": allocator("hnd")}, id="unequal TP into HND"),
-        pytest.param("Layerwise", {"layers": layers_of("mla", "window", "state")}, {}, {}, id="hybrid"),
+        pytest.param("Layerwise", {"layers": HYBRID}, {}, {}, id="hybrid", marks=needs_load_errors),
     ],
 )
 def test_a_handoff(name, connector, both, on_p, on_d):

@@ -20,6 +20,7 @@ from types import SimpleNamespace
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 
+import pytest
 import torch
 
 from vllm_ascend_kv.memory.device import npu_count
@@ -47,6 +48,7 @@ from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.metrics import merge
 
 IS_OLD_VLLM = not hasattr(specs, "KVCacheGroup")
+needs_load_errors = pytest.mark.skipif(IS_OLD_VLLM, reason="vLLM 0.23 cannot fail a load into several groups")
 MAX_MODEL_LEN = 4096
 _request_numbers = itertools.count()
 _model_configs = {}
