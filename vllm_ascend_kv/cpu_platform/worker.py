@@ -6,6 +6,7 @@ import importlib.util
 from typing import Any
 
 import torch
+from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -26,6 +27,8 @@ class HostWorker(CPUWorker):
         mla_attention.get_mla_prefill_backend = lambda config: dict  # Built for each MLA layer, and never used.
         for kernel in _UNUSED_KERNELS:
             setattr(torch.ops._C, kernel, None)
+        if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            layer_utils.cpu_unquantized_gemm = _widened_linear
 
         if importlib.util.find_spec("vllm.v1.worker.cpu.standalone_model_runner"):
             owner, name = _patch_standalone_runner()
@@ -51,6 +54,13 @@ class HostWorker(CPUWorker):
         if hasattr(self.vllm_config.kernel_config, "enable_jit_warmup"):
             self.vllm_config.kernel_config.enable_jit_warmup = False
         return super().compile_or_warm_up_model()
+
+
+def _widened_linear(layer: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    """On a CPU without bfloat16 instructions, PyTorch multiplies many rows eight times faster in float32."""
+    if x.dtype != torch.bfloat16 or len(x) <= 2 or not weight.numel():
+        return layer.cpu_linear(x, weight, bias)
+    return torch.nn.functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
 
 
 def _patch_standalone_runner() -> tuple[Any, str]:
