@@ -67,6 +67,7 @@ class Transport(ABC):
     address: str
     details = b""  # Whatever else the same transport on a peer needs to know.
     idle_seconds = 600.0  # An unused link is closed after this long.
+    closing = False  # Set before the links are closed for good.
 
     @abstractmethod
     def connect(self, peer: Endpoint, wake: Callable[[], None]) -> Link:

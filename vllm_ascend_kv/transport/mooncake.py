@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -185,9 +186,8 @@ class _TcpLink(Link):
     DIRECT_BYTES = 256 << 10
     RUN_BYTES = 2 << 20
 
-    def __init__(self, raw: Any, name: str, readable: int, idle: _IdleLanes) -> None:
-        self._raw, self._name, self._readable, self._idle = raw, name, readable, idle
-        idle.remove(name)
+    def __init__(self, raw: Any, name: str, readable: int, on_close: Callable[[int], None]) -> None:
+        self._raw, self._name, self._on_close = raw, name, on_close
         self.window = min(_setting("MC_TCP_LANES_PER_PEER", 4), 16)
         # Lanes are connected one by one, and only while runs queue for them.
         polls = [self.start(Batch([readable], [_SINK.ctypes.data], [len(_SINK)])) for _ in range(4 * self.window)]
@@ -215,7 +215,7 @@ class _TcpLink(Link):
         return poll
 
     def close(self) -> None:
-        self._idle.add(self._name, self._readable, self.window)
+        self._on_close(self.window)
 
 
 class _AscendLink(BlockingLink):
@@ -270,7 +270,12 @@ class _Mooncake(Transport):
             raise ReadError("transport", f"Mooncake cannot reach {peer.address}")
         if engine.protocol == "ascend":
             return _AscendLink(engine.raw, name, self._device, wake)
-        return _TcpLink(engine.raw, name, staging, self._idle_lanes)
+        self._idle_lanes.remove(name)
+        return _TcpLink(engine.raw, name, staging, partial(self._link_closed, name, staging))
+
+    def _link_closed(self, name: str, readable: int, lanes: int) -> None:
+        if not self.closing:
+            self._idle_lanes.add(name, readable, lanes)
 
     def close(self) -> None:
         self._engine.unregister(self._regions)

@@ -96,7 +96,7 @@ class Mover:
         with self._lock:
             if self._closed:
                 return
-            self._closed = True
+            self._closed = self._transport.closing = True
             for reader in self._readers.values():
                 reader.post(partial(reader.stop, ReadError("cancelled", "the worker is shutting down")))
         for thread in self._threads:
