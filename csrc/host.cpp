@@ -12,7 +12,9 @@ namespace {
 
 constexpr int64_t kChunk = 32;              // Head slices and NZ tiles are multiples of this.
 constexpr int64_t kMaxInline = 256;         // Up to here, calling memmove costs more than the copy.
-constexpr int64_t kMinStreamed = 1024;      // Shorter runs fill too few whole cache lines.
+constexpr int64_t kLine = 64;
+constexpr int64_t kMinStreamed = 1024;      // Shorter runs fill too few whole cache lines,
+constexpr int64_t kMinStreamedLines = 256;  // unless they have no others.
 constexpr int64_t kMinColdSpan = 8 << 20;   // Targets that are spread this widely are not in the cache.
 constexpr size_t kRunsPerBurst = 32;
 
@@ -33,7 +35,6 @@ void copy_cached(const Run& run) {
 // Writes past the cache, which saves reading the target first; memmove does so only for megabytes at once.
 // The hardware cannot guess where the next run starts, so the source is prefetched across that jump.
 void copy_streamed(const Run& run, int64_t next_source) {
-  constexpr int64_t kLine = 64;
   const int64_t lead = std::min<int64_t>(run.length, 4096);
   int64_t offset = -run.target & (kLine - 1);
   move(run.source, run.target, offset);
@@ -54,6 +55,10 @@ void copy_streamed(const Run& run, int64_t) { copy_cached(run); }
 void finish_streaming() {}
 #endif
 
+bool is_worth_streaming(const Run& run) {
+  return run.length >= ((run.target | run.length) % kLine ? kMinStreamed : kMinStreamedLines);
+}
+
 bool has_cold_targets(const Plan& plan) {
   int64_t low = INT64_MAX, high = 0;
   for (const Entry& entry : plan.entries) {
@@ -70,7 +75,7 @@ void copy_plan(const Plan& plan) {
   size_t count = 0;
   const auto copy_burst = [&] {
     for (size_t i = 0; i < count; ++i)
-      if (is_cold && burst[i].length >= kMinStreamed)
+      if (is_cold && is_worth_streaming(burst[i]))
         copy_streamed(burst[i], burst[std::min(i + 1, count - 1)].source);
       else
         copy_cached(burst[i]);
