@@ -102,9 +102,10 @@ class HandoffWorker:
 
     def _announce(self, chunks: list[Chunk], layers: list[int]) -> None:
         with self._lock:
+            when = time.time()  # D may have the layers before their announcement returns.
             for chunk in chunks:
                 advanced = self._announcer.computed(chunk, layers)
-                self._trace("computed", chunk.transfer, ((layer, chunk.table.tokens) for layer in advanced))
+                self._trace("computed", chunk.transfer, ((layer, chunk.table.tokens) for layer in advanced), when)
 
     def _start_read(self, read: Read) -> Cancellable:
         return self._mover.read(read.source.rank.endpoint, read.plans, functools.partial(self._read_ended, read))
@@ -112,7 +113,7 @@ class HandoffWorker:
     def _read_ended(self, read: Read, error: ReadError | None) -> None:
         with self._lock:
             if self._loader.read_ended(read, Failure(error.cause, str(error)) if error else None, time.monotonic()):
-                self._trace("received", read.load.order.key.transfer, read.layers.items())
+                self._trace("received", read.load.order.key.transfer, read.layers.items(), time.time())
 
     def _load_ended(self, load: Load) -> None:
         order = load.order
@@ -136,9 +137,9 @@ class HandoffWorker:
             self._announcer.tick(time.monotonic())
             self._loader.tick(time.monotonic())
 
-    def _trace(self, event: str, transfer: str, layers: Iterable[tuple[int, int]]) -> None:
+    def _trace(self, event: str, transfer: str, layers: Iterable[tuple[int, int]], when: float) -> None:
         if self._trace_file:
-            common = {"event": event, "transfer": transfer, "time": time.time()}
+            common = {"event": event, "transfer": transfer, "time": when}
             with open(self._trace_file, "a") as file:
                 file.write("".join(json.dumps({**common, "layer": i, "tokens": n}) + "\n" for i, n in layers))
 
