@@ -135,9 +135,12 @@ def test_repeats_may_step_between_regions_but_a_run_may_not(device):
             call([plan.shifted(1, 0)])
 
 
-def test_long_unaligned_runs_across_a_large_cache(device):
+@pytest.mark.parametrize(
+    ("pitch", "lengths"), [(160_001, range(1000, 6000, 50)), (160_000, range(32, 3232, 32))], ids=["odd", "whole lines"]
+)
+def test_long_runs_across_a_large_cache(device, pitch, lengths):
     source, target = allocate(device, "device", seed=6), allocate(device, "device", 16 << 20)
-    plan = Plan.of(range(0, 100 * 1001, 1001), range(100 * 160_001, 0, -160_001), range(1000, 6000, 50))
+    plan = Plan.of(range(0, 100 * 1001, 1001), range(100 * pitch, 0, -pitch), lengths)
     sources, targets = byte_offsets(plan)
     expected = np.zeros(16 << 20, np.uint8)
     expected[targets] = read(source)[sources]
