@@ -98,6 +98,7 @@ class Reader:
         self._failure: ReadError | None = None
         self._reads: set[Read] = set()
         self._turns: deque[Read] = deque()
+        self._unfetched: deque[Read] = deque()  # Their turn has come, but their next piece needs a slot of the peer's.
         self._chunks: dict[int, _Chunk] = {}
         self._fetching = 0
         self._packed: deque[_Chunk] = deque()
@@ -137,8 +138,9 @@ class Reader:
         if read not in self._reads or read.error is not None:
             return
         read.error = error
-        if read in self._turns:
-            self._turns.remove(read)
+        for queue in (self._turns, self._unfetched):
+            if read in queue:
+                queue.remove(read)
         for number, chunk in list(self._chunks.items()):
             if chunk.read is read:
                 del self._chunks[number]
@@ -249,22 +251,22 @@ class Reader:
             assert chunk.packed is not None
             chunk.slot = slot
             self._start(link, Batch([chunk.packed.address], [slot], [chunk.plan.nbytes]), chunk)
-        blocked: list[Read] = []
-        while self._turns and len(self._transfers) < link.window:
-            read = self._turns.popleft()
-            if read.next_piece is None and not self._advance(read):
-                continue
-            if isinstance(piece := read.next_piece, Batch):
+        while True:
+            if self._unfetched and self._fetching < SLOTS_PER_PEER:
+                self._fetch(read := self._unfetched.popleft())
+            elif self._turns and len(self._transfers) < link.window:
+                read = self._turns.popleft()
+                if read.next_piece is None and not self._advance(read):
+                    continue
+                if not isinstance(read.next_piece, Batch):
+                    self._unfetched.append(read)
+                    continue
                 read.landing += 1
-                self._start(link, piece, read)
-            elif piece is not None and self._fetching < SLOTS_PER_PEER:
-                self._fetch(read, piece)
+                self._start(link, read.next_piece, read)
             else:
-                blocked.append(read)
-                continue
+                return
             if self._advance(read):
                 self._turns.append(read)
-        self._turns.extendleft(reversed(blocked))
 
     def _take_slot(self) -> int | None:
         return self._staging.incoming.take(self.peer.control)
@@ -286,7 +288,9 @@ class Reader:
             poll = partial(_raise, error)
         self._transfers.append((poll, owner))
 
-    def _fetch(self, read: Read, plan: Plan) -> None:
+    def _fetch(self, read: Read) -> None:
+        plan = read.next_piece
+        assert isinstance(plan, Plan)
         fetch = Fetch.of(next(_chunk_numbers), plan, self._site.options.verify)
         self._chunks[fetch.chunk] = _Chunk(read, plan, fetch, time.monotonic())
         self._fetching += 1
