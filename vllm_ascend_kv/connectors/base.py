@@ -84,7 +84,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         # A client can send any type here through `vllm_xargs`, and vLLM's scheduler dies of all but a dictionary.
         if not isinstance(request.kv_transfer_params, dict):
             request.kv_transfer_params = None
-        else:  # It is for prompts that come without their media, and vLLM's worker dies of a large one.
+        else:  # This key serves prompts that come without their media. vLLM's worker dies of a large value.
             request.kv_transfer_params.pop("mrope_position_delta", None)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:

@@ -1,4 +1,4 @@
-"""What the scheduler asks of every worker, and the threads that do such work."""
+"""What the scheduler asks of every worker, and what they report."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
