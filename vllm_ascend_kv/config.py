@@ -14,6 +14,7 @@ import msgspec
 logger = logging.getLogger("vllm.ascend_kv")
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
+_OLD_STORE_NAMES = ("MooncakeConnectorStoreV1", "AscendStoreConnector")
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", re.IGNORECASE)
 
 
@@ -184,6 +185,20 @@ def parse_options(kind: type[OptionsT], extra_config: Mapping[str, Any] | None) 
         return kind(**values)
     except ValueError as error:
         raise OptionError(f"option {error}") from None
+
+
+def store_options(config: Any) -> StoreOptions:
+    """The options, with what they leave open decided by `kv_role`."""
+    is_consumer = config.kv_role == "kv_consumer"
+    given = config.kv_connector_extra_config
+    options = parse_options(StoreOptions, {k: v for k, v in given.items() if is_consumer or "consumer_is_" not in k})
+    loads = config.kv_role != "kv_producer" or config.kv_connector in _OLD_STORE_NAMES  # Whose producers always did.
+    return msgspec.structs.replace(
+        options,
+        load=loads if options.load is None else options.load,
+        save=(not is_consumer or options.save_decode_cache) if options.save is None else options.save,
+        load_async=options.load_async and not options.use_layerwise,
+    )
 
 
 def _convert(name: str, value: Any, wanted: Any) -> Any:

@@ -2,32 +2,15 @@
 
 from typing import Any
 
-import msgspec
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
-from vllm_ascend_kv.config import StoreOptions, parse_options
+from vllm_ascend_kv.config import StoreOptions, parse_options, store_options
 from vllm_ascend_kv.connectors import compat, engine
 from vllm_ascend_kv.connectors.base import Connector
 from vllm_ascend_kv.connectors.store_scheduler import StoreScheduler
 from vllm_ascend_kv.connectors.store_step import Reports, Step
 from vllm_ascend_kv.connectors.store_worker import StoreWorker
 from vllm_ascend_kv.memory.layout import Group, Unsupported
-
-_OLD_NAMES = ("MooncakeConnectorStoreV1", "AscendStoreConnector")
-
-
-def store_options(config: Any) -> StoreOptions:
-    """The options, with what they leave open decided by `kv_role`."""
-    is_consumer = config.kv_role == "kv_consumer"
-    given = config.kv_connector_extra_config
-    options = parse_options(StoreOptions, {k: v for k, v in given.items() if is_consumer or "consumer_is_" not in k})
-    loads = config.kv_role != "kv_producer" or config.kv_connector in _OLD_NAMES  # Whose producers always did.
-    return msgspec.structs.replace(
-        options,
-        load=loads if options.load is None else options.load,
-        save=(not is_consumer or options.save_decode_cache) if options.save is None else options.save,
-        load_async=options.load_async and not options.use_layerwise,
-    )
 
 
 def storable_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
