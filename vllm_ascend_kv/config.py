@@ -68,6 +68,7 @@ class HandoffOptions(Options, frozen=True, kw_only=True):
     transport: Literal["mooncake", "hccl", "datadist"] = "mooncake"
     ports: str | None = None
     staging_size: Size = Size(128 << 20)
+    host_size: Size = Size(4 << 30)
     verify: bool = False
     lease_seconds: Seconds = 10.0
     offer_seconds: Seconds = 20.0
