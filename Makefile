@@ -7,7 +7,7 @@ DEV_TOOLS := $(TEST_TOOLS) matplotlib mypy pybind11 ruff setuptools vllm-router=
 
 .PHONY: setup demo lint test-quick test test-full libraries
 
-setup: libraries .venv/.built .venv/.old-vllm .venv/.acl
+setup: libraries .venv/.built .venv/.old-vllm .venv/.acl .venv/.ascend
 
 demo: setup
 	$(BIN)/ascend-kv demo
@@ -23,6 +23,8 @@ test-quick: setup
 test: lint
 	$(BIN)/pytest -q -m "not full and not npu" --durations=10
 	$(OLD_VLLM)/bin/python -m pytest -q -m "both_vllms and not full and not npu"
+	$(BIN)/pytest -q --emulated -m "not full and not npu"
+	$(OLD_VLLM)/bin/python -m pytest -q --emulated -m "both_vllms and not full and not npu"
 
 test-full: lint
 	$(BIN)/pytest -q -m "not npu"
@@ -49,4 +51,9 @@ $(BIN)/uv:
 
 .venv/.acl: scripts/fetch_acl_headers.py | $(BIN)/uv
 	$(BIN)/python scripts/fetch_acl_headers.py .venv/acl
+	@touch $@
+
+.venv/.ascend: scripts/install_vllm_ascend.py | $(BIN)/uv
+	$(BIN)/python scripts/install_vllm_ascend.py .venv/ascend-0.35 0.35.0rc1
+	$(BIN)/python scripts/install_vllm_ascend.py .venv/ascend-0.23 0.23.0
 	@touch $@

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.acl import ROOT, SOURCES, build_library, compile_cpp
+from tests.emulator.build import ROOT, acl_library, compile_against_acl
 from tests.support.npu import stand_in_npu
 from vllm_ascend_kv import _native
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import device_of
 from vllm_ascend_kv.memory.plan import Plan, Region, Repeat
 
+SOURCES = ROOT / "tests" / "ascend"
 UNSUPPORTED, INVALID, OUT_OF_MEMORY, INTERNAL = 207000, 107000, 207001, 507000
 BLOCKS, TOKENS, HEADS, HEAD_BYTES = 400, 16, 4, 64
 BLOCK_BYTES = TOKENS * HEADS * HEAD_BYTES
@@ -182,13 +183,15 @@ def test_a_missing_cann_is_explained(tmp_path):
 
 
 def test_our_declarations_match_the_vendors_headers():
-    assert compile_cpp("signatures.o", "-c", SOURCES / "signatures.cpp").exists()
+    assert compile_against_acl("signatures.o", "-c", SOURCES / "signatures.cpp").exists()
 
 
 def test_random_plans_pass_the_sanitizers():
     flags = ["-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    library = build_library(*flags)
+    library = acl_library(*flags)
     sources = [path for path in sorted((ROOT / "csrc").glob("*.cpp")) if path.name != "module.cpp"]
-    program = compile_cpp("sanitized", *flags, SOURCES / "sanitized.cpp", *sources, library, "-ldl")
+    program = compile_against_acl(
+        "sanitized", *flags, SOURCES / "sanitized.cpp", *sources, library, f"-Wl,-rpath,{library.parent}", "-ldl"
+    )
     result = subprocess.run([program, library], capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr

@@ -11,13 +11,15 @@ from tests.support.rig import RequestStatus, RigEngine, expected_output, run
 pytestmark = pytest.mark.both_vllms
 
 
-@pytest.fixture(params=["first in vLLM's", "last in vLLM's", "last in vllm-ascend's"])
+@pytest.fixture(
+    params=["first in vLLM's", "last in vLLM's", pytest.param("last in vllm-ascend's", marks=pytest.mark.emulated)]
+)
 def config(request):
     from tests.support.multi import BYSTANDER, multi_config
 
     def config(role, **options):
         children = [handoff_config(role, **options), BYSTANDER][:: 1 if "first" in request.param else -1]
-        return multi_config(*children, ascend="ascend" in request.param)
+        return multi_config(*children)
 
     return config
 
@@ -66,3 +68,11 @@ def test_metrics_reach_prometheus(config, monkeypatch):
         d.on_stats = export
         assert_hands_off(p, d, random_prompt(40))
     assert registry.get_sample_value("ascend_kv_tokens_total", {"engine": "0", "path": "handoff"}) == 39
+
+
+@pytest.mark.emulated
+def test_vllm_ascend_puts_its_own_class_behind_the_name():
+    from tests.support.multi import BYSTANDER, multi_config
+
+    with RigEngine(multi_config(handoff_config("consumer"), BYSTANDER)) as d:
+        assert type(d.scheduler.connector).__name__ == "AscendMultiConnector"

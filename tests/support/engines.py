@@ -1,4 +1,4 @@
-"""Real `vllm serve` engines on the CPU platform, and comparison of their answers."""
+"""Real `vllm serve` engines on the CPU platform or inside vllm-ascend, and comparison of their answers."""
 
 import contextlib
 import functools
@@ -13,22 +13,25 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.models import MODELS, VOCAB_SIZE, model_path
+from tests.emulator import environment as emulator
+from tests.support.models import MODELS, SMALL_VOCAB_SIZE, VOCAB_SIZE, model_path
 
 # Float32 sums differ by about 1e-5 from one batch shape to another. One wrong block moves them by 1e-2 or more.
 LOGPROB_TOLERANCE = 1e-3
 START_TIMEOUT = 600
 
-DEFAULT_FLAGS = (
-    *("--dtype", "float32", "--block-size", "16", "--max-model-len", "2048", "--max-num-seqs", "32"),
-    *("--kv-cache-memory-bytes", str(64 * 2**20), "--api-server-count", "1"),
+_COMMON_FLAGS = (
+    *("--dtype", "float32", "--kv-cache-memory-bytes", str(64 * 2**20), "--api-server-count", "1"),
     *("--enforce-eager", "--disable-uvicorn-access-log"),
 )
+DEFAULT_FLAGS = (*_COMMON_FLAGS, "--block-size", "16", "--max-model-len", "2048", "--max-num-seqs", "32")
 DEFAULT_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -40,17 +43,39 @@ DEFAULT_ENV = {
 # Or an engine's speed depends by 20% on whether glibc happens to give the model's temporaries back to the kernel.
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 31)}
 # Variables that are read before vLLM has been imported. Engines share a launcher only if they agree on these.
-_READ_AT_IMPORT = ("PYTHON", "LD_", "OMP_", "MALLOC_", "HF_", "VLLM_LOGGING", "VLLM_PLUGINS")
+_READ_AT_IMPORT = ("PYTHON", "LD_", "OMP_", "MALLOC_", "HF_", "VLLM_LOGGING", "VLLM_PLUGINS", "ASCEND_KV_TAKE_OVER")
+
+
+@dataclass(frozen=True, eq=False)
+class Platform:
+    """What an engine runs on, and the defaults that go with it. `name` is the launcher's argument."""
+
+    name: str
+    variables: Callable[[], dict]
+    flags: tuple
+    additional_config: dict
+    vocab_size: int
+
+
+CPU = Platform("cpu", lambda: {"ASCEND_KV_CPU": "paged"}, DEFAULT_FLAGS, {}, VOCAB_SIZE)
+# The real vllm-ascend on the emulated NPU, with its own block size of 128.
+ASCEND = Platform(
+    "ascend",
+    emulator.variables,
+    (*_COMMON_FLAGS, "--max-model-len", "1024", "--max-num-seqs", "8", "--max-num-batched-tokens", "256"),
+    {"enable_cpu_binding": False},  # It needs npu-smi.
+    SMALL_VOCAB_SIZE,  # The sampler's kernels run in Triton's interpreter, which would take long over a real one.
+)
 
 running = set()  # conftest.py shows their logs when a test fails
 
 
 class _Launcher:
-    def __init__(self, env):
+    def __init__(self, platform, env):
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "tests.support.launcher"],
+            [sys.executable, "-m", "tests.support.launcher", platform.name],
             cwd=Path(__file__).parents[2],
-            env=os.environ | DEFAULT_ENV | {"ASCEND_KV_CPU": "paged"} | dict(env),
+            env=os.environ | DEFAULT_ENV | platform.variables() | dict(env),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -72,9 +97,9 @@ class _Launcher:
 _launcher = functools.cache(_Launcher)
 
 
-def _launch(arguments, env, log):
+def _launch(arguments, env, log, platform=CPU):
     early = frozenset(item for item in env.items() if item[0].startswith(_READ_AT_IMPORT))
-    return _launcher(early).launch(arguments=arguments, env=env, log=log.name)
+    return _launcher(platform, early).launch(arguments=arguments, env=env, log=log.name)
 
 
 def _returncode(pid):
@@ -95,23 +120,28 @@ def run_vllm(arguments, env):
 class Engine:
     """One `vllm serve` in a process group of its own. It starts at once; `start_all` or `with` waits until it serves.
 
-    `model` is a path or a name in MODELS. `flags` override DEFAULT_FLAGS.
+    `model` is a path or a name in MODELS. `flags` override the platform's. `layout` is for the CPU platform.
+    `additional` goes into --additional-config.
     """
 
-    def __init__(self, model, kv_config=None, *flags, layout="paged", env=None, port=None):
-        self.model = model_path(model) if model in MODELS else str(model)
+    def __init__(self, model, kv_config=None, *flags, platform=CPU, layout=None, additional=None, env=None, port=None):
+        self.platform, self.model_name = platform, model
+        self.model = model_path(model, vocab_size=platform.vocab_size) if model in MODELS else str(model)
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self._arguments = ["serve", self.model, "--host", "127.0.0.1", "--port", str(self.port), *DEFAULT_FLAGS]
+        self._arguments = ["serve", self.model, "--host", "127.0.0.1", "--port", str(self.port), *platform.flags]
+        if additional := platform.additional_config | (additional or {}):
+            self._arguments += ["--additional-config", json.dumps(additional)]
         if kv_config:
             self._arguments += ["--kv-transfer-config", json.dumps(kv_config)]
         self._arguments += map(str, flags)
-        self._env = {"ASCEND_KV_CPU": layout} | {name: str(value) for name, value in (env or {}).items()}
+        self._env = {"ASCEND_KV_CPU": layout} if layout else {}
+        self._env |= {name: str(value) for name, value in (env or {}).items()}
         self._log = tempfile.NamedTemporaryFile(prefix="engine-", suffix=".log")  # noqa: SIM115 (lives with the engine)
         self._start()
 
     def _start(self):
-        self._pid = _launch(self._arguments, self._env, self._log)
+        self._pid = _launch(self._arguments, self._env, self._log, self.platform)
         running.add(self)
 
     @property
@@ -195,9 +225,9 @@ def _listening(port):
         return client.connect_ex(("127.0.0.1", port)) == 0
 
 
-def random_prompt(length, seed=0):
+def random_prompt(length, seed=0, vocab_size=VOCAB_SIZE):
     """Token ids, none of them special. Prompts of different seeds share no prefix; a longer one extends a shorter."""
-    return random.Random(seed).choices(range(100, VOCAB_SIZE), k=length)
+    return random.Random(seed).choices(range(100, vocab_size), k=length)
 
 
 def post(url, body, headers=None, timeout=300):

@@ -4,12 +4,13 @@ import itertools
 import time
 
 from tests.support.engines import assert_same_answer, complete, random_prompt
+from tests.support.models import VOCAB_SIZE
 
 _seeds = itertools.count(10_000)
 
 
-def fresh_prompt(length):
-    return random_prompt(length, next(_seeds))
+def fresh_prompt(length, vocab_size=VOCAB_SIZE):
+    return random_prompt(length, next(_seeds), vocab_size)
 
 
 def handoff_config(role, connector="AscendKVLayerwiseConnector", policy="fail", **options):

@@ -1,5 +1,7 @@
 """Imports vLLM once and forks a `vllm` command for each request, since importing is most of an engine's start-up.
 
+Usage: python -m tests.support.launcher cpu|ascend
+
 Requests are JSON lines on stdin, each answered with a process id on stdout. When stdin closes, as it does however the
 test process ends, every process group that was started is killed. Children are never reaped, so that their ids cannot
 be reused and their exit status stays readable.
@@ -12,18 +14,36 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
-PRELOADED = (
+COMMANDS = (
     "vllm.entrypoints.cli.serve",
     "vllm.entrypoints.cli.openai",
     "vllm.entrypoints.cli.launch",
     "vllm.entrypoints.cli.benchmark.main",
     "vllm.entrypoints.cli.run_batch",
-    "vllm.v1.engine.core",
-    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors",
-    "vllm_ascend_kv.cpu_platform.worker",
-    "vllm.model_executor.models.qwen3",
 )
+
+
+def preload(*modules):
+    for module in modules:
+        importlib.import_module(module)
+
+
+def preload_cpu():
+    preload("vllm.v1.engine.core", "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors")
+    preload("vllm_ascend_kv.cpu_platform.worker")
+
+
+def preload_ascend():
+    """In the order of a real start, since vllm-ascend's patches depend on it."""
+    importlib.import_module("vllm.plugins").load_general_plugins()
+    preload("vllm.v1.engine.core", "vllm_ascend.ops", "vllm_ascend.worker.worker", "vllm_ascend.quantization")
+    preload("vllm_ascend.attention.attention_v1")
+    importlib.import_module("vllm_ascend_kv.cpu_platform").drop_accelerator_costs()
+    folder = Path("build", "vllm-ascend")  # It writes into the current folder.
+    folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
 
 
 def fork_on_request(replies):
@@ -50,12 +70,13 @@ def kill(groups):
     return 0
 
 
-def main():
+def main(platform):
     with open(os.dup(1), "w") as replies:
         os.dup2(2, 1)
         gc.disable()
-        for module in PRELOADED:
-            importlib.import_module(module)
+        preload(*COMMANDS)
+        {"cpu": preload_cpu, "ascend": preload_ascend}[platform]()
+        preload("vllm.model_executor.models.qwen3")
         gc.freeze()
         gc.enable()
         sys.stdout.flush()
@@ -66,9 +87,10 @@ def main():
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update(request["env"])
+    importlib.import_module("vllm_ascend_kv").register()  # It reads the environment, and may have run before the fork.
     sys.argv = ["vllm", *request["arguments"]]
     importlib.import_module("vllm.entrypoints.cli.main").main()
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

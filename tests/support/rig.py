@@ -33,6 +33,7 @@ from vllm.config import CacheConfig, KVTransferConfig, ModelConfig, SchedulerCon
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.plugins import load_general_plugins
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils
@@ -41,7 +42,6 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-import vllm_ascend_kv
 from tests.support.fake_model import allocator, layers_of, next_token, prefix_hashes, run_layer
 from tests.support.models import model_path
 from vllm_ascend_kv.connectors import compat
@@ -53,7 +53,7 @@ MAX_MODEL_LEN = 4096
 _request_numbers = itertools.count()
 _model_configs = {}
 torch.set_num_threads(1)
-vllm_ascend_kv.register()
+load_general_plugins()  # Ours, and on an NPU vllm-ascend's.
 kv_cache_utils.init_none_hash(sha256)
 
 

@@ -21,3 +21,14 @@ def chosen_layout() -> str:
     if layout not in LAYOUTS:
         raise ValueError(f"{VARIABLE}={layout!r} is not a KV layout; use one of {', '.join(LAYOUTS)}, or unset it")
     return layout
+
+
+def drop_accelerator_costs() -> None:
+    """Switch off two habits of vLLM's that pay off only beside an accelerator."""
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+    from vllm.model_executor.models import registry
+
+    # vLLM inspects a model in a fresh interpreter to keep CUDA out of this one.
+    registry._run_in_subprocess = lambda function: function()
+    # Queue readers spin for a second after each message, on the cores that the model needs.
+    SpinCondition.__init__.__defaults__ = (0.0,)

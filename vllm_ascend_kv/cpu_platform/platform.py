@@ -6,7 +6,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms.cpu import CpuPlatform
 
-from vllm_ascend_kv.cpu_platform import chosen_layout
+from vllm_ascend_kv.cpu_platform import chosen_layout, drop_accelerator_costs
 
 DEFAULT_CACHE_BYTES = 2**30
 # vLLM's CPU sampler has room for this many of each (for stop tokens, beside the model's own) and raises beyond.
@@ -22,14 +22,7 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        """Drop two costs that pay off only beside an accelerator."""
-        from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
-        from vllm.model_executor.models import registry
-
-        # vLLM inspects a model in a fresh interpreter to keep CUDA out of this one.
-        registry._run_in_subprocess = lambda function: function()
-        # Queue readers spin for a second after each message, on the cores that the model needs.
-        SpinCondition.__init__.__defaults__ = (0.0,)
+        drop_accelerator_costs()
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:

@@ -1,0 +1,124 @@
+"""`vllm serve` inside the real vllm-ascend, on the emulated NPU. Its release is that of this Python's vLLM.
+
+    .venv/bin/pytest tests/ascend_e2e -k layerwise                          # vllm-ascend 0.35
+    .venv/vllm-0.23/bin/python -m pytest tests/ascend_e2e -k layerwise      # vllm-ascend 0.23
+
+A test starts its engines and holds their answers against a lone engine's:
+
+    with deployment(prefiller("mla"), decoder("mla", additional={"enable_kv_nz": True})) as (url, p, d):
+        assert_hands_off(url, p, d)
+        assert_right(d, [complete(url, prompt := fresh(200))], [prompt])
+
+`engine` takes what `Engine` does. For a test that needs vllm-ascend's classes in its own process, mark it `emulated`
+and run `pytest --emulated`. An operator that the emulator lacks is an AttributeError in the engine's log.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+
+import pytest
+
+from tests.emulator.environment import RELEASE
+from tests.support.engines import ASCEND, LOGPROB_TOLERANCE, Engine, assert_same_answer, complete, start_all
+from tests.support.evidence import assert_drained, eventually, fresh_prompt, handoff_config, loaded_tokens
+from tests.support.pool import store_config
+from tests.support.proxy import Proxy
+
+BLOCK = 128
+IS_OLD = RELEASE == "0.23"
+RECOMPUTE_SCHEDULER = {"recompute_scheduler_enable": True}
+# vllm-ascend's MLA prefill rounds to bfloat16 and its decode does not, and D decodes the prompt's last token.
+TOLERANCES = {"mla": 5e-2, "mla-mtp": 5e-2, "mla-w8a8": 1e-1}
+# vllm-ascend quantises only 16-bit models, and vLLM 0.23 takes only those for sparse attention.
+_FLOAT16 = ("mla-w8a8", *(["sfa"] if IS_OLD else []))
+
+
+def not_on_old(reason):
+    return pytest.mark.skipif(IS_OLD, reason=f"vllm-ascend 0.23: {reason}")
+
+
+def engine(model, kv_config=None, *flags, **settings):
+    dtype = ("--dtype", "float16") if model in _FLOAT16 else ()
+    return Engine(model, kv_config, *dtype, *flags, platform=ASCEND, **settings)
+
+
+def prefiller(model, *flags, **settings):
+    return engine(model, handoff_config("producer"), *flags, **settings)
+
+
+def decoder(model, *flags, **settings):
+    return engine(model, handoff_config("consumer"), *flags, **settings)
+
+
+def host_store(role="both", **options):
+    """Its deadlines are long, so that a busy machine causes no miss."""
+    return store_config(role, **{"host_size": "32MiB", "lookup_seconds": 20, "fetch_seconds": 20, **options})
+
+
+@contextmanager
+def deployment(p, d):
+    """Two engines behind `ascend-kv proxy`. Yields its URL, and them."""
+    with ExitStack() as stack:
+        for started in start_all(p, d):
+            stack.enter_context(started)
+        yield stack.enter_context(Proxy([p.url], [d.url])).url, p, d
+
+
+@cache
+def lone(model):
+    """An engine without a connector or a prefix cache, which serves until the tests end."""
+    return engine(model, None, "--no-enable-prefix-caching").wait()
+
+
+def fresh(length):
+    return fresh_prompt(length, ASCEND.vocab_size)
+
+
+def together(url, prompts, **fields):
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        return list(threads.map(partial(complete, url, **fields), prompts))
+
+
+def assert_right(server, answers, prompts, **fields):
+    """These answers of the engine `server` are those of a lone engine with its model."""
+    tolerance = TOLERANCES.get(server.model_name, LOGPROB_TOLERANCE)
+    for answer, expected in zip(answers, together(lone(server.model_name).url, prompts, **fields), strict=True):
+        assert_same_answer(answer, expected, tolerance)
+
+
+def prompt_tokens(server, source):
+    """vLLM's own count. `source` is "local_compute", "local_cache_hit" or "external_kv_transfer"."""
+    return server.metric("vllm:prompt_tokens_by_source_total", source=source)
+
+
+def assert_grows(counter, before, by):
+    eventually(lambda: counter() - before >= by, 10)
+    assert counter() - before == by
+
+
+def assert_hands_off(url, p, d, **fields):
+    """Prompts around a block's and a step's size, one that extends another, and a batch, are loaded and answered."""
+    longest = fresh(600)
+    singly, batch = [*map(fresh, (5, BLOCK, BLOCK + 1)), longest[:300], longest], [*map(fresh, (40, 200, 257))]
+    counters = (
+        lambda: loaded_tokens(d) + prompt_tokens(d, "local_cache_hit"),
+        lambda: prompt_tokens(d, "external_kv_transfer") + prompt_tokens(d, "local_cache_hit"),
+    )
+    before = [counter() for counter in counters]
+    answers = [complete(url, prompt, **fields) for prompt in singly] + together(url, batch, **fields)
+    assert_right(d, answers, singly + batch, **fields)
+    for counter, start in zip(counters, before, strict=True):
+        assert_grows(counter, start, sum(len(prompt) - 1 for prompt in singly + batch))
+    assert_drained(p, d)
+
+
+def assert_reuses(writer, reader=None):
+    """What `writer` has computed, `reader` loads from the store. `writer` alone must have no prefix cache."""
+    reader, prompts = reader or writer, [*map(fresh, (5, BLOCK, BLOCK + 1, 257, 600))]
+    first = together(writer.url, prompts)
+    eventually(lambda: not writer.metric("vllm:kv_cache_usage_perc"))  # Blocks are held until they are saved.
+    loaded = partial(prompt_tokens, reader, "external_kv_transfer")
+    before = loaded()
+    assert_right(reader, first + together(reader.url, prompts), prompts * 2)
+    assert_grows(loaded, before, sum(min(len(prompt) // BLOCK * BLOCK, len(prompt) - 1) for prompt in prompts))
