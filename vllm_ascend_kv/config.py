@@ -2,20 +2,28 @@
 
 import difflib
 import functools
+import json
 import logging
 import os
 import re
+import reprlib
 import socket
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
+from vllm_ascend_kv import names, old_options
+
 logger = logging.getLogger("vllm.ascend_kv")
 
-Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
-_OLD_STORE_NAMES = ("MooncakeConnectorStoreV1", "AscendStoreConnector")
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", re.IGNORECASE)
+MAX_SECONDS = 86400
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=MAX_SECONDS)]
+Count = Annotated[int, msgspec.Meta(gt=0, le=1 << 32)]
+_SIZE = re.compile(r"\s*(\d{1,19}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", re.IGNORECASE)
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("", "0", "false", "no", "off"), False)
+_BRIEF = reprlib.Repr()  # For values in messages, which may be of any length and depth.
+_BRIEF.maxstring = 80
 
 
 class OptionError(ValueError):
@@ -28,7 +36,7 @@ class Size(int):
     @classmethod
     def parse(cls, value: object) -> "Size":
         if isinstance(value, bool) or not (match := _SIZE.fullmatch(str(value))):
-            raise ValueError(f"{value!r} is not a size such as 1048576, '512MiB' or '1 GB'")
+            raise ValueError(f"{_BRIEF.repr(value)} is not a size such as 1048576, '512MiB' or '1 GB'")
         return cls(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
 
 
@@ -38,18 +46,16 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     host: str | None = None
     weights_id: str | None = None
 
-    # Options of the connectors that ours replace. `prefill` and `decode` stay legal because vllm-ascend reads them.
-    RENAMED: ClassVar[dict[str, str]] = {}
-    UNNEEDED: ClassVar[dict[str, str]] = {
-        "prefill": "peers learn each other's parallel sizes",
-        "decode": "peers learn each other's parallel sizes",
-        "use_ascend_direct": "the Ascend transport is chosen by itself on an NPU",
-    }
-    REFUSED: ClassVar[dict[str, str]] = {}
+    OLD: ClassVar[old_options.OldOptions] = old_options.OldOptions()
 
     @classmethod
-    def translate(cls, given: dict[str, Any]) -> None:
-        """Rewrite, in place, the old options that need more than a table."""
+    def from_environment(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that old variables set, of those that are not given."""
+        return {}
+
+    def namespace(self) -> dict[str, str]:
+        """What the options add to the engine's fingerprint."""
+        return {}
 
     def address(self, default: str) -> str:
         """The numeric address to listen on and to advertise."""
@@ -69,20 +75,14 @@ class HandoffOptions(Options, frozen=True, kw_only=True):
     ports: str | None = None
     staging_size: Size = Size(128 << 20)
     host_size: Size = Size(4 << 30)
+    use_layerwise: bool = False
     verify: bool = False
     lease_seconds: Seconds = 10.0
     offer_seconds: Seconds = 20.0
     metaservers: tuple[str, ...] | None = None
     trace_file: str | None = None
 
-    UNNEEDED: ClassVar[dict[str, str]] = {
-        **Options.UNNEEDED,
-        "use_layerwise": "the connector's name decides",
-        "qos_priority": "it has no effect here; set Mooncake's ASCEND_RDMA_TC and ASCEND_RDMA_SL to prioritise KV",
-    }
-    REFUSED: ClassVar[dict[str, str]] = {
-        "tls_config": "it would not be applied; use ASCEND_KV_SECRET, and SSL_CERT_FILE for an https metaserver",
-    }
+    OLD = old_options.HANDOFF
 
     def __post_init__(self) -> None:
         if self.staging_size < 1 << 20:
@@ -90,23 +90,14 @@ class HandoffOptions(Options, frozen=True, kw_only=True):
         self.port_range()
 
     @classmethod
-    def translate(cls, given: dict[str, Any]) -> None:
-        tls = given.get("tls_config")
-        if isinstance(tls, dict) and all(str(value).lower() in ("false", "none", "", "0") for value in tls.values()):
-            del given["tls_config"]
-            log_once("Option 'tls_config' is no longer needed: it turns nothing on.")
-        for variable in ("VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", "VLLM_NIXL_ABORT_REQUEST_TIMEOUT"):
-            if os.environ.get(variable) and "offer_seconds" not in given:
-                given["offer_seconds"] = _convert(variable, os.environ[variable], Seconds)
-        for variable in (
-            "VLLM_ASCEND_LLMDD_RPC_IP",
-            "VLLM_ASCEND_LLMDD_RPC_PORT",
-            "DISAGGREGATED_PREFILL_RANK_TABLE_PATH",
-        ):
-            if os.environ.get(variable):
-                log_once(
-                    f"{variable} is no longer needed: addresses are discovered. See the options 'host' and 'ports'."
-                )
+    def from_environment(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        variable = next(filter(os.environ.get, old_options.OFFER_VARIABLES), None)
+        if not variable or "offer_seconds" in given:
+            return {}
+        seconds = convert(variable, os.environ[variable], Annotated[float, msgspec.Meta(gt=0)])
+        if seconds > MAX_SECONDS:
+            log_once(f"{variable} is cut to {MAX_SECONDS} s, the longest 'offer_seconds'. Leases make it unnecessary.")
+        return {"offer_seconds": min(seconds, MAX_SECONDS)}
 
     def port_range(self) -> range | None:
         if self.ports is None:
@@ -129,90 +120,147 @@ class StoreOptions(Options, frozen=True, kw_only=True):
     use_layerwise: bool = False
     lookup_seconds: Seconds = 0.5
     fetch_seconds: Seconds = 3.0
+    cache_prefix: str = ""
 
-    RENAMED: ClassVar[dict[str, str]] = {
-        "enable_lookup": "load",
-        "consumer_is_to_load": "load",
-        "consumer_is_to_put": "save",
-    }
-    UNNEEDED: ClassVar[dict[str, str]] = {
-        **Options.UNNEEDED,
-        **dict.fromkeys(
-            ("lookup_rpc_port", "mooncake_rpc_port", "use_scheduler_lookup", "lookup_async"),
-            "the scheduler asks the pool itself, on a thread",
-        ),
-        **dict.fromkeys(
-            ("prefill_pp_size", "prefill_pp_layer_partition", "store_tp_size"),
-            "engines of any TP and PP share the pool's entries",
-        ),
-        **dict.fromkeys(
-            ("layerwise_prefetch_layers", "layerwise_max_transfer_blocks", "layerwise_max_transfer_bytes"),
-            "layers are loaded from host memory, as far ahead as they can be",
-        ),
-        "backend": "the pool is always a Mooncake Store",
-        "discard_partial_chunks": "only full blocks are stored",
-        "qos_priority": HandoffOptions.UNNEEDED["qos_priority"],
-    }
-    REFUSED: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("layerwise_num_shared_buffers", "layerwise_independent_layers"), "every layer keeps its own KV cache"
-    )
+    OLD = old_options.STORE
+    READS_MOONCAKE_JSON: ClassVar[bool] = True
 
-    @classmethod
-    def translate(cls, given: dict[str, Any]) -> None:
-        if str(given.get("backend", "mooncake")).lower() != "mooncake":
-            raise OptionError(f"option 'backend' cannot be {given['backend']!r}: the pool is always a Mooncake Store")
+    def namespace(self) -> dict[str, str]:
+        return {"cache_prefix": self.cache_prefix} if self.cache_prefix else {}
+
+    def host_bytes(self, workers: int, device_blocks: int, block_size: int, block_bytes: int) -> int:
+        """The size of one worker's host tier, given the engine's workers and this worker's cache."""
+        return self.host_size
+
+
+class OffloadOptions(StoreOptions, frozen=True, kw_only=True):
+    """The store under the name of a host-offload connector, with those connectors' ways to size host memory."""
+
+    host_size: Size = Size(0)
+    num_cpu_blocks: Count | None = None
+    block_size: Count | None = None  # The tokens in each of `num_cpu_blocks`, if not those of a device block.
+    cpu_bytes_to_use: Size | None = None  # For all workers together.
+    offload_host_memory_ratio: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
+    enable_offload_prefix_caching: bool = True
+    access_mode: Literal["read", "write", "readwrite"] = "readwrite"
+
+    OLD = old_options.OFFLOAD
+    READS_MOONCAKE_JSON = False
+
+    def host_bytes(self, workers: int, device_blocks: int, block_size: int, block_bytes: int) -> int:
+        if self.num_cpu_blocks:
+            return self.num_cpu_blocks * (self.block_size or block_size) // block_size * block_bytes
+        if self.host_size:
+            return self.host_size
+        if self.cpu_bytes_to_use is not None:
+            return self.cpu_bytes_to_use // workers
+        if self.offload_host_memory_ratio:
+            return max(1, int(self.offload_host_memory_ratio * device_blocks)) * block_bytes
+        return StoreOptions().host_size
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
 
-def parse_options(kind: type[OptionsT], extra_config: Mapping[str, Any] | None) -> OptionsT:
-    """Numbers and booleans may be typed as strings. An old option is honoured, logged once, or refused."""
-    given = dict(extra_config or {})
-    kind.translate(given)
+def parse_options(kind: type[OptionsT], extra_config: Mapping[str, Any] | None, name: str = "") -> OptionsT:
+    """The options of the connector called `name`. An old option is honoured, logged once, or refused.
+
+    Numbers and booleans may be typed as strings.
+    """
+    entry = names.NAMES.get(name)
     types = {field.name: field.type for field in msgspec.structs.fields(kind)}
-    values = {}
-    for name, value in given.items():
-        current = kind.RENAMED.get(name, name)
-        if current in types:
-            values[current] = _convert(name, value, types[current])
-        elif name in kind.UNNEEDED:
-            log_once(f"Option {name!r} is no longer needed: {kind.UNNEEDED[name]}.")
-        elif name in kind.REFUSED:
-            raise OptionError(f"option {name!r} is not supported: {kind.REFUSED[name]}")
-        else:
-            raise OptionError(f"unknown option {name!r}; {_nearest(name, list(types))}")
+    values: dict[str, Any] = {}
+    written_as: dict[str, str] = {}
+    for key, value in (extra_config or {}).items():
+        if (option := kind.OLD.renamed.get(key, key)) not in types:
+            _dismiss(kind, key, value, is_old_name=entry is not None and entry.owner != "this package")
+            continue
+        converted = convert(f"option {key!r}", value, types[option])
+        if values.setdefault(option, converted) != converted:
+            raise OptionError(f"options {written_as[option]!r} and {key!r} mean the same and disagree; keep one")
+        written_as[option] = key
+    for variable, text in kind.OLD.variables.items():
+        if os.environ.get(variable, "0") not in ("", "0"):
+            log_once(f"{variable} {text}.")
+    defaults = {key: convert(key, value, types[key]) for key, value in (entry.defaults if entry else {}).items()}
+    values = defaults | kind.from_environment(values) | values
     try:
         return kind(**values)
     except ValueError as error:
         raise OptionError(f"option {error}") from None
 
 
+def _dismiss(kind: type[Options], key: str, value: Any, is_old_name: bool) -> None:
+    """Log or refuse a key that is none of our options."""
+    old, valid = kind.OLD, kind.__struct_fields__
+    if key in old_options.READ_BY_THE_ENGINE:
+        return
+    if key in old.unneeded:
+        log_once(f"Option {key!r} is no longer needed: {old.unneeded[key]}.")
+    elif key in old.refused:
+        if not old.refused[key].allows(value):
+            shown = f"cannot be {_BRIEF.repr(value)}" if old.refused[key].names_back_end else "is not supported"
+            raise OptionError(f"option {key!r} {shown}: {old.refused[key].reason}")
+        log_once(f"Option {key!r} is no longer needed: this value changes nothing.")
+    elif is_old_name and not difflib.get_close_matches(key, valid, cutoff=0.85):
+        # The old connectors ignore keys that they do not read, so configurations that work today have some.
+        log_once(f"Option {key!r} is ignored: neither this connector nor the one that it replaces reads it.")
+    else:
+        raise OptionError(f"unknown option {key!r}; {_nearest(key, valid)}")
+
+
+def handoff_options(config: Any) -> HandoffOptions:
+    """The options of a `KVTransferConfig`. `use_layerwise` is kept only for a name that leaves the choice to it."""
+    name, given = config.kv_connector, config.kv_connector_extra_config
+    options = parse_options(HandoffOptions, given, name)
+    if "use_layerwise" in given and not (name in names.NAMES and names.NAMES[name].obeys_use_layerwise):
+        log_once("Option 'use_layerwise' is no longer needed: the connector's name decides.")
+        return msgspec.structs.replace(options, use_layerwise=False)
+    return options
+
+
 def store_options(config: Any) -> StoreOptions:
-    """The options, with what they leave open decided by `kv_role`."""
-    is_consumer = config.kv_role == "kv_consumer"
-    given = config.kv_connector_extra_config
-    options = parse_options(StoreOptions, {k: v for k, v in given.items() if is_consumer or "consumer_is_" not in k})
-    loads = config.kv_role != "kv_producer" or config.kv_connector in _OLD_STORE_NAMES  # Whose producers always did.
+    """The options of a `KVTransferConfig`, with what they leave open decided by its name and `kv_role`."""
+    name, is_consumer = config.kv_connector, config.kv_role == "kv_consumer"
+    entry = names.NAMES.get(name, names.NAMES[names.STORE])
+    given = {k: v for k, v in config.kv_connector_extra_config.items() if is_consumer or "consumer_is_" not in k}
+    options = parse_options(OffloadOptions if entry.old_options is old_options.OFFLOAD else StoreOptions, given, name)
+    if isinstance(options, OffloadOptions):  # Those connectors ignore the role.
+        loads = options.enable_offload_prefix_caching and options.access_mode != "write"
+        saves = options.enable_offload_prefix_caching and options.access_mode != "read"
+    else:  # vllm-ascend's store loads on a producer too.
+        loads = config.kv_role != "kv_producer" or entry.owner == "vllm-ascend"
+        saves = not is_consumer or options.save_decode_cache
     return msgspec.structs.replace(
         options,
         load=loads if options.load is None else options.load,
-        save=(not is_consumer or options.save_decode_cache) if options.save is None else options.save,
+        save=saves if options.save is None else options.save,
         load_async=options.load_async and not options.use_layerwise,
     )
 
 
-def _convert(name: str, value: Any, wanted: Any) -> Any:
+def takes_over() -> bool:
+    """Whether the old names select our connectors."""
+    value = os.environ.get(names.TAKE_OVER, "")
+    if (is_on := _SWITCH.get(value.strip().lower())) is None:
+        raise OptionError(f"{names.TAKE_OVER} must be 1 (on) or 0 (off), not {value!r}")
+    return is_on
+
+
+def convert(subject: str, value: Any, wanted: Any) -> Any:
+    """`value` as the type `wanted`, or an error that begins with `subject`."""
     try:
+        json.dumps(value, ensure_ascii=False, default=str).encode()  # A lone surrogate would fail in a later message.
         return msgspec.convert(value, wanted, strict=False, dec_hook=lambda _, size: Size.parse(size))
-    except msgspec.ValidationError as error:
-        choices = wanted.__args__ if getattr(wanted, "__origin__", None) is Literal else ()
-        raise OptionError(f"option {name!r} cannot be {value!r}: {_nearest(value, choices) or error}") from None
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        is_choice = getattr(wanted, "__origin__", None) is Literal and isinstance(value, str)
+        why = _nearest(value, wanted.__args__) if is_choice else error
+        raise OptionError(f"{subject} cannot be {_BRIEF.repr(value)}: {why}") from None
 
 
-def _nearest(given: object, valid: list[str] | tuple[str, ...]) -> str:
-    nearest = difflib.get_close_matches(str(given), valid, n=1, cutoff=0)
-    return f"the nearest valid one is {nearest[0]!r} (all: {', '.join(valid)})" if nearest else ""
+def _nearest(given: str, valid: tuple[str, ...]) -> str:
+    nearest = difflib.get_close_matches(given, valid, n=1, cutoff=0)[0]
+    return f"the nearest valid one is {nearest!r} (all: {', '.join(valid)})"
 
 
 @functools.cache

@@ -14,6 +14,14 @@ OLD_NAMES = {
     "MooncakeConnectorV1": "AscendKVPullConnector",
     "MooncakeConnectorStoreV1": "AscendKVStoreConnector",
     "AscendStoreConnector": "AscendKVStoreConnector",
+    "MooncakePushConnector": "AscendKVLayerwiseConnector",
+    "MooncakePullConnector": "AscendKVPullConnector",
+    "MooncakeHybridConnector": "AscendKVPullConnector",
+    "MooncakeConnectorV2": "AscendKVPullConnector",
+    "MooncakeSFACompatibleConnector": "AscendKVPullConnector",
+    "RecomputeCPUOffloadConnector": "AscendKVStoreConnector",
+    "PreemptOffloadConnector": "AscendKVStoreConnector",
+    "AscendOffloadingConnector": "AscendKVStoreConnector",
 }
 
 
@@ -42,6 +50,23 @@ def test_old_names_select_our_connectors(name):
     assert selected(name) is selected(name, kv_connector_module_path="vllm_ascend_kv")
     assert issubclass(selected(name), selected(OLD_NAMES[name]))
     assert selected(name).requires_piecewise_for_cudagraph({}) is False
+
+
+@pytest.mark.parametrize("name", ["MooncakeConnector", "OffloadingConnector", "SimpleCPUOffloadConnector"])
+def test_vllms_own_names_need_the_module_path(name):
+    assert selected(name, kv_connector_module_path="vllm_ascend_kv").__module__.startswith("vllm_ascend_kv.")
+    assert selected(name).__module__.startswith("vllm.")
+
+
+@pytest.mark.parametrize("name", ["MooncakeD2RHConnectorV1", "SfaRemoteD2HConnector", "LayerwisePoolConnector"])
+def test_a_name_without_a_counterpart_says_what_to_do(name):
+    with pytest.raises(ValueError, match=f'{name} .* Remove "kv_connector_module_path" .* or use AscendKV'):
+        selected(name, kv_connector_module_path="vllm_ascend_kv")
+
+
+def test_a_module_path_on_multi_connector_says_where_it_belongs():
+    with pytest.raises(ValueError, match="into each of them"):
+        selected("MultiConnector", kv_connector_module_path="vllm_ascend_kv")
 
 
 @pytest.mark.parametrize("we_are_first", [True, False])

@@ -1,6 +1,8 @@
+from functools import reduce
+
 import pytest
 
-from vllm_ascend_kv.config import HandoffOptions, OptionError, Size, log_once, parse_options
+from vllm_ascend_kv.config import HandoffOptions, OptionError, Size, StoreOptions, log_once, parse_options
 
 
 def parse(**given):
@@ -30,6 +32,16 @@ def test_sizes(text, size):
         ({"lease_seconds": "nan"}, "'lease_seconds' cannot be 'nan'"),
         ({"staging_size": "lots"}, "'staging_size' cannot be 'lots'"),
         ({"staging_size": 10}, "'staging_size' must be at least 1MiB"),
+        ({"staging_size": "9" * 400}, "'staging_size' cannot be '999"),
+        ({"staging_size": int("9" * 400)}, "'staging_size' cannot be 999"),
+        ({"weights_id": "a\ud800"}, "'weights_id' cannot be 'a\\ud800'"),
+        ({"lease_seconds": "\ud800"}, "'lease_seconds' cannot be"),
+        ({"metaservers": ["\ud800"]}, "'metaservers' cannot be"),
+        ({"transport": reduce(lambda inner, _: [inner], range(10_000), [])}, "'transport' cannot be [[["),
+        ({"kv_lease_duration": 120, "offer_seconds": 20}, "'kv_lease_duration' and 'offer_seconds' mean the same"),
+        ({"local_decode_benchmark": True}, "use vLLM's DecodeBenchConnector"),
+        ({"minimax_fp8_wire_pages": 64}, "Set it to 0"),
+        ({"transfer_backend": "memfabric"}, "'transfer_backend' cannot be 'memfabric'"),
         ({"ports": "9-1"}, "'ports' must be a range"),
         ({"metaservers": "http://a"}, "'metaservers' cannot be 'http://a'"),
         ({"tls_config": {"ssl_enable": True}}, "'tls_config' is not supported: it would not be applied"),
@@ -60,9 +72,20 @@ def test_old_options_are_logged_once(log):
 def test_old_timeout_variables_are_honoured(variable, monkeypatch):
     monkeypatch.setenv(variable, "480")
     assert (parse().offer_seconds, parse(offer_seconds=5).offer_seconds) == (480, 5)
+    monkeypatch.setenv(variable, "300000")
+    assert parse().offer_seconds == 86400
     monkeypatch.setenv(variable, "soon")
+    assert parse(offer_seconds=5).offer_seconds == 5
     with pytest.raises(OptionError, match=variable):
         parse()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("other", ["load", "consumer_is_to_load"])
+def test_an_option_and_its_old_name_must_agree(order, other):
+    assert parse_options(StoreOptions, dict([(other, "false"), ("enable_lookup", False)][::order])).load is False
+    with pytest.raises(OptionError, match="mean the same and disagree"):
+        parse_options(StoreOptions, dict([(other, False), ("enable_lookup", True)][::order]))
 
 
 def test_the_advertised_address_is_numeric_and_reachable():

@@ -126,6 +126,7 @@ def test_ports_and_the_address_are_checked(monkeypatch):
         (connector("MultiConnector"), "problem", "Expected `array`"),
         (connector("MultiConnector", connectors=[connector(STORE), connector(verfy=1)]), "problem", "'verify'"),
         (connector("MooncakeConnectorV1"), "warning", "kv_connector_module_path"),
+        ({**connector("SfaRemoteD2HConnector"), "kv_connector_module_path": "vllm_ascend_kv"}, "problem", "Remove"),
         (connector(prefill={"tp_size": 2}), "warning", "Remove both keys"),
     ],
 )
@@ -138,6 +139,26 @@ def test_a_sound_configuration_sets_the_transport_to_try():
     for config, transport in [(old_name, "hccl"), (connector("LLMDataDistCMgrConnector"), "datadist")]:
         result = examine(config, has_vllm_ascend=True)
         assert (complaints(result.findings), result.handoff.transport) == ([], transport)
+
+
+def test_the_doctor_follows_take_over(monkeypatch):
+    pull, memcache = connector("MooncakeConnectorV1", transport="hccl"), connector("AscendStoreConnector", backend="x")
+    by_path = {**pull, "kv_connector_module_path": "vllm_ascend.distributed.mooncake_connector"}
+    for config in (pull, by_path):
+        monkeypatch.setenv("ASCEND_KV_TAKE_OVER", "0")
+        assert_one(examine(config, has_vllm_ascend=True).findings, "warning", "ASCEND_KV_TAKE_OVER=1")
+        monkeypatch.setenv("ASCEND_KV_TAKE_OVER", "1")
+        result = examine(connector("MultiConnector", connectors=[config, memcache]), has_vllm_ascend=True)
+        assert (complaints(result.findings), result.handoff.transport) == ([], "hccl")
+        assert any("AscendStoreConnector of vllm-ascend" in finding.summary for finding in result.findings)
+    monkeypatch.setenv("ASCEND_KV_TAKE_OVER", "2")
+    assert_one(Configuration(None, True).findings, "problem", "ASCEND_KV_TAKE_OVER must be")
+
+
+def test_keys_that_vllm_has_dropped_are_named():
+    config = json.dumps({**connector(), "kv_rank": 0, "kv_parallel_size": "1", "kv_buffer_device": "npu"})
+    assert complaints(Configuration(config, False, (0, 23)).findings) == []
+    assert_one(Configuration(config, False, (0, 35)).findings, "problem", "no longer has 'kv_parallel_size', 'kv_rank'")
 
 
 def test_the_pools_master_is_tried():

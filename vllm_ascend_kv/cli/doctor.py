@@ -29,13 +29,13 @@ def doctor(
     from vllm_ascend_kv.config import HandoffOptions
     from vllm_ascend_kv.doctor import report
     from vllm_ascend_kv.doctor.configuration import Configuration
-    from vllm_ascend_kv.doctor.installation import installed_versions
+    from vllm_ascend_kv.doctor.installation import installed_versions, release
     from vllm_ascend_kv.doctor.pairing import Pairing, address_towards
 
     if listen and peer:
         raise typer.BadParameter("give --listen on one host and --peer on the other")
     versions = installed_versions()
-    config = Configuration(kv_transfer_config, "vllm-ascend" in versions)
+    config = Configuration(kv_transfer_config, "vllm-ascend" in versions, release(versions.get("vllm", "")))
     try:
         route = address_towards(peer) if peer else "127.0.0.1"
     except (OSError, ValueError) as error:

@@ -27,7 +27,7 @@ class Completions:
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
-    """One worker's descriptions, by connector class: vLLM 0.23's MultiConnector passes on only its first child's."""
+    """One worker's descriptions, by connector name: vLLM 0.23's MultiConnector passes on only its first child's."""
 
     descriptions: dict[str, Any]
 
@@ -49,15 +49,13 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     def get_handshake_metadata(self) -> Handshake:
         siblings = [c for c in _connectors if c._kv_cache_config is self._kv_cache_config and c.role == self.role]
-        return Handshake(
-            {type(sibling).__name__: sibling._worker and sibling._worker.description() for sibling in siblings}
-        )
+        return Handshake({c._kv_transfer_config.kv_connector: c._worker and c._worker.description() for c in siblings})
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
         if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
             raise ValueError(f"{type(self).__name__} got another connector's handshake; vLLM 0.23 passes on only one")
         self._scheduler.describe_workers(
-            [metadata[rank].descriptions[type(self).__name__] for rank in sorted(metadata)]
+            [metadata[rank].descriptions[self._kv_transfer_config.kv_connector] for rank in sorted(metadata)]
         )
 
     set_xfer_handshake_metadata = set_xfer_handshake_metadata_pp_aware

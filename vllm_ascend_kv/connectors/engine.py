@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm.utils.network_utils import get_ip
 
-from vllm_ascend_kv.config import Options
+from vllm_ascend_kv.config import Options, StoreOptions
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.memory.device import Device, device_of
 from vllm_ascend_kv.memory.layout import Group, LayerSpec, Layout, Unsupported, describe, regions_of, tensors_of
@@ -53,6 +53,11 @@ def supported_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
         (getattr(cache, "use_replayssm", False), "--use-replayssm", "part of the state lies outside the cache"),
         (ascend.get("enable_kvpp"), "enable_kvpp", "a rank's cache holds only some of the layers that it names"),
         ((ascend.get("hamming_sparse") or {}).get("enabled"), "hamming_sparse", "its hashes lie outside the cache"),
+        (
+            str((ascend.get("sparse_kv_offload_config") or {}).get("enabled")).lower() in ("true", "1"),
+            "sparse_kv_offload_config",
+            "it keeps the cache in host memory that only vllm-ascend's own connectors fill",
+        ),
     ):
         if is_set:
             raise Unsupported(f"{name} is not supported: {why}")
@@ -95,6 +100,12 @@ def local_cache(vllm_config: Any, kv_cache_config: Any, caches: Mapping[str, Any
         raise Unsupported(f"the KV cache must lie on one device, not on {sorted(map(str, places))}")
     device = device_of(tensors[0].device)
     return LocalCache(layout, device, regions_of(tensors, device.kind != "cpu"), tensors, tp_rank)
+
+
+def host_bytes(vllm_config: Any, layout: Layout, options: StoreOptions) -> int:
+    """The size of this worker's host tier, which the host-offload connectors' options give relative to the engine."""
+    block_size = min(group.block_size for group in layout.groups)
+    return options.host_bytes(vllm_config.parallel_config.world_size, layout.num_blocks, block_size, layout.block_bytes)
 
 
 def _layer_spec(vllm_config: Any, spec: Any, group: int, cache: Any, tp_rank: int) -> LayerSpec:

@@ -25,6 +25,7 @@ def fingerprint(vllm_config: Any, options: Options) -> dict[str, str]:
         "sliding_window": str(model.get_sliding_window()),
         "weights": options.weights_id or _weights_id(vllm_config),
         **_occasional(model),
+        **options.namespace(),
     }
 
 

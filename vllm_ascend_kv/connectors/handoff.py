@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
-from vllm_ascend_kv.config import HandoffOptions, log_once, parse_options
+from vllm_ascend_kv.config import handoff_options, log_once
 from vllm_ascend_kv.connectors import engine
 from vllm_ascend_kv.connectors.base import Connector
 from vllm_ascend_kv.connectors.handoff_scheduler import HandoffScheduler
@@ -18,14 +18,13 @@ class AscendKVLayerwiseConnector(Connector):
     """D reads each layer's KV from P while P computes the next ones."""
 
     LAYERWISE: ClassVar[bool] = True
-    DEFAULTS: ClassVar[dict[str, Any]] = {}
     _scheduler: HandoffScheduler
     _worker: HandoffWorker | None = None
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         config = vllm_config.kv_transfer_config
-        self._options = parse_options(HandoffOptions, {**self.DEFAULTS, **config.kv_connector_extra_config})
+        self._options = handoff_options(config)
         if role == KVConnectorRole.SCHEDULER:
             if config.kv_port != DEFAULT_KV_PORT:
                 log_once("kv_port is no longer needed: free ports are chosen. The option 'ports' sets their range.")
@@ -61,7 +60,8 @@ class AscendKVLayerwiseConnector(Connector):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
         self.shutdown()  # A runner that profiles with a small cache registers twice.
-        self._worker = HandoffWorker(self._vllm_config, cache, self._options, self._recorder, self.LAYERWISE)
+        layerwise = self.LAYERWISE or self._options.use_layerwise
+        self._worker = HandoffWorker(self._vllm_config, cache, self._options, self._recorder, layerwise)
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -87,12 +87,3 @@ class AscendKVPullConnector(AscendKVLayerwiseConnector):
     """The same hand-off without layer hooks: all layers are announced when a step ends."""
 
     LAYERWISE = False
-
-
-class LLMDataDistCMgrConnector(AscendKVPullConnector):
-    DEFAULTS: ClassVar[dict[str, Any]] = {"transport": "datadist"}
-
-
-# Aliases and not subclasses: `MultiConnector` looks statistics up by class name, and vllm-ascend owns these names.
-MooncakeLayerwiseConnector = AscendKVLayerwiseConnector
-MooncakeConnectorV1 = AscendKVPullConnector

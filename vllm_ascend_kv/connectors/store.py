@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
-from vllm_ascend_kv.config import StoreOptions, parse_options, store_options
+from vllm_ascend_kv.config import convert, store_options
 from vllm_ascend_kv.connectors import compat, engine
 from vllm_ascend_kv.connectors.base import Connector
 from vllm_ascend_kv.connectors.store_scheduler import StoreScheduler
@@ -48,7 +48,7 @@ class AscendKVStoreConnector(Connector):
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        return parse_options(StoreOptions, extra_config).use_layerwise
+        return convert("option 'use_layerwise'", extra_config.get("use_layerwise", False), bool)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -125,6 +125,3 @@ class AscendKVStoreConnector(Connector):
     def build_connector_worker_meta(self) -> Reports | None:
         reports = self._worker.take_reports() if self._worker else []
         return Reports(reports) if reports else None
-
-
-MooncakeConnectorStoreV1 = AscendStoreConnector = AscendKVStoreConnector

@@ -28,7 +28,8 @@ class StoreWorker:
     def __init__(self, vllm_config: Any, cache: engine.LocalCache, options: StoreOptions, recorder: Recorder) -> None:
         self._vllm_config, self._options, self._recorder = vllm_config, options, recorder
         self._layout, self._device = cache.layout, cache.device
-        self._host = HostTier(cache.layout, cache.device, cache.regions, cache.tensors, options.host_size)
+        host_bytes = engine.host_bytes(vllm_config, cache.layout, options)
+        self._host = HostTier(cache.layout, cache.device, cache.regions, cache.tensors, host_bytes)
         self._layers = sorted(self._host.parts, key=in_model_order)
         self._progress = threading.Event()
         self._exchange = None

@@ -11,14 +11,23 @@ from typing import Any
 
 import msgspec
 
-from vllm_ascend_kv import _CONNECTORS, _VLLM_ASCEND_NAMES
-from vllm_ascend_kv.config import HandoffOptions, OptionError, StoreOptions, logger, parse_options
+from vllm_ascend_kv import names
+from vllm_ascend_kv.config import (
+    HandoffOptions,
+    OptionError,
+    StoreOptions,
+    handoff_options,
+    logger,
+    store_options,
+    takes_over,
+)
 from vllm_ascend_kv.doctor.findings import Finding
 from vllm_ascend_kv.store.settings import pool_settings, split_master
 
 TOPIC = "configuration"
 ROLES = ("kv_producer", "kv_consumer", "kv_both")
-NAMES = {**_CONNECTORS, **_VLLM_ASCEND_NAMES}
+# Older guides have these keys. vLLM 0.23 takes them and 0.35 refuses them, whatever the connector.
+DROPPED_KEYS = {"kv_buffer_size", "kv_rank", "kv_parallel_size", "kv_ip"}
 # Keys of --additional-config for which vllm-ascend 0.23 or 0.35 overwrites --scheduler-cls.
 SCHEDULER_SWITCHES = (
     "recompute_scheduler_enable",
@@ -41,10 +50,14 @@ class _TransferConfig(msgspec.Struct):
 class Configuration:
     """What a --kv-transfer-config means. `handoff` holds the options of its hand-off connector, if it has one."""
 
-    def __init__(self, text: str | None, has_vllm_ascend: bool) -> None:
+    def __init__(self, text: str | None, has_vllm_ascend: bool, vllm: tuple[int, ...] = ()) -> None:
         self.handoff = HandoffOptions()
         self.findings: list[Finding] = []
-        self._has_vllm_ascend = has_vllm_ascend
+        self._has_vllm_ascend, self._vllm, self._takes_over = has_vllm_ascend, vllm, False
+        with self._reporting("The environment"):
+            self._takes_over = takes_over()
+        if self._takes_over:
+            self._add("note", f"{names.TAKE_OVER} is on: the old connector names select this package's connectors.")
         if text is not None:
             with self._reporting("--kv-transfer-config"):
                 self._check(json.loads(text))
@@ -56,7 +69,7 @@ class Configuration:
         logger.addHandler(log)
         try:
             yield
-        except (ValueError, msgspec.ValidationError) as error:
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
             self._add("problem", f"{subject}: {error}", "Correct it, or the engine will not start.")
         finally:
             logger.removeHandler(log)
@@ -74,39 +87,46 @@ class Configuration:
                 raise OptionError(f"unknown key {key!r}; did you mean {nearest[0]!r}?")
             if key in HandoffOptions.__struct_fields__ + StoreOptions.__struct_fields__:
                 raise OptionError(f"{key!r} belongs in 'kv_connector_extra_config'")
+        if self._vllm >= (0, 35) and (dropped := sorted(given.keys() & DROPPED_KEYS)):
+            raise OptionError(f"this vLLM no longer has {', '.join(map(repr, dropped))}, and no connector needs it")
         if role not in ROLES:
             raise OptionError(f"'kv_role' must be one of {', '.join(ROLES)}, not {role!r}")
+        if name in names.REFUSED and config.kv_connector_module_path == names.PACKAGE:
+            raise OptionError(f"{name} {names.REFUSED[name]}")
         if name == "MultiConnector":
             for child in msgspec.convert(extra.get("connectors"), list[Any]):
                 with self._reporting("A connector of MultiConnector"):
                     self._check(child)
         elif self._is_ours(config):
             with self._reporting(name):
-                self._check_options(name, extra)
+                self._check_options(config)
 
     def _is_ours(self, config: _TransferConfig) -> bool:
-        name, module = config.kv_connector, config.kv_connector_module_path
-        if name not in NAMES:
-            nearest = difflib.get_close_matches(name, NAMES, n=1, cutoff=0)[0]
-            status = "problem" if module == "vllm_ascend_kv" or name.lower().startswith("ascendkv") else "warning"
-            self._add(status, f"{name} is not a connector of this package.", f"The nearest one is {nearest}.")
-        elif module not in (None, "vllm_ascend_kv") or (
-            not module and self._has_vllm_ascend and name not in _CONNECTORS
-        ):
-            summary = f"This selects the {name} of {module or 'vllm-ascend'}."
-            self._add("warning", summary, 'For this package\'s, set "kv_connector_module_path": "vllm_ascend_kv".')
-        else:
+        name, module, extra = config.kv_connector, config.kv_connector_module_path, config.kv_connector_extra_config
+        if name not in names.NAMES:
+            nearest = difflib.get_close_matches(name, names.NAMES, n=1, cutoff=0)[0]
+            status = "problem" if module == names.PACKAGE or name.lower().startswith("ascendkv") else "warning"
+            remedy = names.advice(name, module, extra) if name in names.REFUSED else ""
+            self._add(status, f"{name} is not a connector of this package.", remedy or f"The nearest one is {nearest}.")
+            return False
+        if module == names.PACKAGE or (not module and name in names.registered(self._has_vllm_ascend)):
             return True
+        if self._takes_over and names.is_taken_over(name, module, extra) and (self._has_vllm_ascend or not module):
+            return True
+        status = "note" if names.other_back_end(name, extra) else "warning"
+        summary = f"This selects the {name} of {module or names.NAMES[name].owner}."
+        self._add(status, summary, names.advice(name, module, extra))
         return False
 
-    def _check_options(self, name: str, extra: dict[str, Any]) -> None:
-        if NAMES[name] == "connectors.store":
-            if pool := pool_settings(parse_options(StoreOptions, extra)):
-                self._check_master(pool.master_server_address)
-        else:
-            defaults = {"transport": "datadist"} if name == "LLMDataDistCMgrConnector" else {}
-            self.handoff = parse_options(HandoffOptions, {**defaults, **extra})
-        self._add("ok", f"The options of {name} are valid.")
+    def _check_options(self, config: _TransferConfig) -> None:
+        name, extra = config.kv_connector, config.kv_connector_extra_config
+        connector = names.counterpart(name, extra)
+        if connector != names.STORE:
+            self.handoff = handoff_options(config)
+        elif pool := pool_settings(store_options(config)):
+            self._check_master(pool.master_server_address)
+        selects = "" if name == connector else f" It selects this package's {connector}."
+        self._add("ok", f"The options of {name} are valid.{selects}")
         if self._has_vllm_ascend and extra.keys() & {"prefill", "decode"}:
             summary = "vllm-ascend refuses 'prefill' and 'decode' sizes that do not match, or do not divide evenly."
             self._add("warning", summary, "Remove both keys.")

@@ -46,7 +46,7 @@ def _settings(path: Path) -> dict[str, str]:
     return {key.strip().lower(): value.strip() for key, _, value in (line.partition("=") for line in lines)}
 
 
-def _release(version: str, parts: int = 2) -> tuple[int, ...]:
+def release(version: str, parts: int = 2) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:parts]))
 
 
@@ -56,11 +56,11 @@ def check_versions(versions: Mapping[str, str], has_npus: bool) -> Iterator[Find
     for name in ("vllm", "vllm-ascend", "torch-npu") if has_npus else ("vllm",):
         if name not in versions:
             yield Finding("problem", name, f"{name} is not installed.", f"Use a vllm-ascend container, or {extra}.")
-    if "vllm" in versions and _release(versions["vllm"]) not in SUPPORTED_VLLM:
+    if "vllm" in versions and release(versions["vllm"]) not in SUPPORTED_VLLM:
         supported = " or ".join(f"{major}.{minor}" for major, minor in SUPPORTED_VLLM)
         yield Finding("warning", "vllm", f"vLLM {versions['vllm']} is untested.", f"Use vLLM {supported}.")
     for plugin, base in (("vllm-ascend", "vllm"), ("torch-npu", "torch")):
-        if plugin in versions and base in versions and _release(versions[plugin]) != _release(versions[base]):
+        if plugin in versions and base in versions and release(versions[plugin]) != release(versions[base]):
             summary = f"{plugin} {versions[plugin]} is not made for {base} {versions[base]}."
             yield Finding("problem", plugin, summary, f"Install {plugin} and {base} of the same release.")
     if has_npus and "CANN" not in versions:
@@ -85,7 +85,7 @@ def _check_mooncake(builds: Mapping[str, str], has_npus: bool) -> Iterator[Findi
         if name.endswith("-npu") != has_npus:
             reason = "cannot reach NPU memory" if has_npus else "needs an NPU"
             yield Finding("problem", "Mooncake", f"{name} {reason}.", replace)
-        elif _release(version, 3) < (0, 3, 13):
+        elif release(version, 3) < (0, 3, 13):
             yield Finding("warning", "Mooncake", f"Version {version} is untested.", f"pip install '{name}>=0.3.13'")
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 NULL_BLOCK = 0  # vLLM's placeholder in a block table.
 ALIGNMENT = 2 << 20
+CACHE_LINE = 64
 NZ_TILE_ELEMENTS = 16
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
@@ -83,6 +84,18 @@ class Layout(msgspec.Struct, frozen=True):
         for layer in self.layers:
             if layer.group >= len(self.groups) or layer.shard >= layer.shards:
                 raise ValueError(f"{layer.name} names a group or shard that does not exist")
+
+    @property
+    def block_bytes(self) -> int:
+        """What a block of the largest group holds in all its layers, in whole cache lines."""
+        totals = [0] * len(self.groups)
+        for layer in self.layers:
+            for view in layer.views:
+                kernel_blocks = self.groups[layer.group].block_size // view.tokens
+                totals[layer.group] += (
+                    kernel_blocks * view.rows.count * view.heads.count * view.tiles.count * view.width
+                )
+        return -(-max(totals) // CACHE_LINE) * CACHE_LINE
 
 
 @dataclass(frozen=True)

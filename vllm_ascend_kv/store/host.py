@@ -57,7 +57,7 @@ class HostTier:
                 part = _part(view, layout.groups[layer.group].block_size, self._group_bytes[layer.group])
                 self.parts[layer.name].append(part)
                 self._group_bytes[layer.group] += part.saving.nbytes
-        self.slot_bytes = -(-max(self._group_bytes) // 64) * 64
+        self.slot_bytes = layout.block_bytes
         self.capacity = nbytes // self.slot_bytes
         if not self.capacity:
             raise ValueError(f"option 'host_size' is {nbytes} bytes, but one block takes {self.slot_bytes}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from vllm_ascend_kv.config import OptionError, Size, StoreOptions, log_once
+from vllm_ascend_kv.config import OptionError, Size, StoreOptions, convert, log_once
 
 PEER_TO_PEER = "P2PHANDSHAKE"
 _OTHER_SPELLINGS = {"enable_offload": "enable_ssd_offload", "master_server_addr": "master_server_address"}
@@ -38,7 +38,7 @@ class PoolSettings(msgspec.Struct, frozen=True):
 
 
 def split_master(address: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w-]{1,63}(?:\.[\w-]{1,63})*):(\d{1,5})", address, re.ASCII)
+    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w-]{1,63}(?:\.[\w-]{1,63})*\.?):(\d{1,5})", address, re.ASCII)
     if not match or not 0 < int(match[2]) < 65536:
         raise OptionError(f"the pool's master must be given as HOST:PORT, not {address!r}")
     return match[1].strip("[]"), int(match[2])
@@ -46,7 +46,7 @@ def split_master(address: str) -> tuple[str, int]:
 
 def pool_settings(options: StoreOptions) -> PoolSettings | None:
     """None if no pool is configured."""
-    path = os.environ.get("MOONCAKE_CONFIG_PATH")
+    path = os.environ.get("MOONCAKE_CONFIG_PATH") if options.READS_MOONCAKE_JSON else None
     if not path and not options.master:
         if options.segment_size:
             raise OptionError("option 'segment_size' needs a pool: set the option 'master' too")
@@ -57,7 +57,7 @@ def pool_settings(options: StoreOptions) -> PoolSettings | None:
     if options.segment_size is not None:
         values["global_segment_size"] = options.segment_size
     elif path and (size := os.environ.get("MOONCAKE_GLOBAL_SEGMENT_SIZE")):
-        values["global_segment_size"] = _convert("MOONCAKE_GLOBAL_SEGMENT_SIZE", size, Size)
+        values["global_segment_size"] = convert("MOONCAKE_GLOBAL_SEGMENT_SIZE", size, Size)
     if not values.get("master_server_address"):
         raise OptionError(f"{path} has no 'master_server_address'; add it, or set the option 'master'")
     split_master(values["master_server_address"])
@@ -76,7 +76,7 @@ def read_file(path: Path) -> dict[str, Any]:
         name, where = _OTHER_SPELLINGS.get(written, written), f"{_line_of(path, text, written)}: {written!r}"
         if name in types:
             if value is not None and value != "":
-                values[name] = _convert(where, value.strip() if isinstance(value, str) else value, types[name])
+                values[name] = convert(where, value.strip() if isinstance(value, str) else value, types[name])
         elif name in _WITHOUT_EFFECT:
             log_once(f"{where} has no effect here.")
         elif nearest := difflib.get_close_matches(name.lower().strip(), types, n=1, cutoff=0.85):
@@ -115,6 +115,10 @@ def _parse(path: Path) -> tuple[str, dict[str, Any]]:
     except json.JSONDecodeError as error:
         line = text.split("\n")[error.lineno - 1].strip()[:120]
         raise OptionError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}: {line!r}") from None
+    except OptionError:
+        raise
+    except (RecursionError, ValueError) as error:  # Nesting too deep, or a number too long, for Python.
+        raise OptionError(f"{path} cannot be read as JSON: {error}") from None
     if not isinstance(given, dict):
         raise OptionError(f"{path}, line 1: the file must hold one JSON object")
     return text, given
@@ -123,10 +127,3 @@ def _parse(path: Path) -> tuple[str, dict[str, Any]]:
 def _line_of(path: Path, text: str, name: str) -> str:
     before = text.partition(f'"{name}')[0]
     return f"{path}, line {len(before.split(chr(10)))}"
-
-
-def _convert(where: str, value: Any, wanted: type) -> Any:
-    try:
-        return Size.parse(value) if wanted is Size else msgspec.convert(value, wanted, strict=False)
-    except (ValueError, msgspec.ValidationError) as error:
-        raise OptionError(f"{where} cannot be {value!r}: {error}") from None

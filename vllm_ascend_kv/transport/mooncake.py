@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_ascend_kv.config import OptionError
 from vllm_ascend_kv.memory.device import ALIGNMENT, Device
 from vllm_ascend_kv.memory.plan import Plan, Region
 from vllm_ascend_kv.transport.base import BlockingLink, Link, Poll, ReadError, Site, Transport
@@ -56,6 +57,11 @@ class Engine:
             os.environ.setdefault("MC_FORCE_TCP", "1")
         if ":" in host:
             os.environ.setdefault("MC_USE_IPV6", "1")
+        elif "MC_USE_IPV6" in os.environ:  # Mooncake asks only whether it is set, and would start but serve no read.
+            raise OptionError(
+                f"MC_USE_IPV6 is set, but this engine's address is {host}: unset it, or give an IPv6 address in "
+                "VLLM_HOST_IP or the option 'host'"
+            )
         try:
             from mooncake.engine import TransferEngine
         except ImportError as error:

@@ -51,12 +51,21 @@ def test_a_file_reads_the_same_however_it_was_saved(read, content):
         ('"ascend"', '"ascend."', "line 3: 'ascend.' is not a protocol"),
         (":50088", "", "line 4: the pool's master must be given as HOST:PORT"),
         ('"ascend",', '"ascend", "protocol": "tcp",', "line 3: 'protocol' is given again"),
+        pytest.param('"ascend"', "[" * 10_000 + "]" * 10_000, "cannot be read as JSON", id="deep"),
+        pytest.param("1073741824", "9" * 400, "line 5: 'global_segment_size' cannot be 999", id="400 digits"),
+        pytest.param("1073741824", "9" * 5000, "cannot be read as JSON", id="5000 digits"),
+        ('"P2PHANDSHAKE"', '"\\ud800"', "line 2: 'metadata_server' cannot be"),
+        ("10.0.0.1:50088", "pool..:1", "line 4: the pool's master must be given as HOST:PORT"),
         ("10.0.0.1:50088", "", "has no 'master_server_address'"),
     ],
 )
 def test_a_mistake_names_its_line(read, old, new, message):
     with pytest.raises(OptionError, match=message):
         read(PLAIN.replace(old, new))
+
+
+def test_a_masters_name_may_end_in_a_dot(read):
+    assert read(PLAIN.replace("10.0.0.1", "pool.example.")).master_server_address == "pool.example.:50088"
 
 
 def test_vllms_spelling(read):
