@@ -126,6 +126,16 @@ def mla(rank, nope=bfloat16, nz=False):
     return [latent(cache, views=in_nz if nz else None)]
 
 
+def mla_page_35(rank, fused=False, kernel_blocks=1, padding=0):
+    """A kernel block holds all latent rows and then all RoPE rows, or both in each row, and then padding."""
+    parts = [((N // kernel_blocks, 1, size), bfloat16) for size in ((576,) if fused else (512, 64))]
+    pitch = page_bytes(*parts) + padding
+    cache = pages(rank.raw(rank.blocks * kernel_blocks * pitch, True), pitch, *parts)
+    entry = latent(cache, views=cache[0].split((512, 64), -1) if fused else None)
+    entry.cache = cache[0] if fused else cache
+    return [entry]
+
+
 def _sparse_main(rank, packed):
     return (rank.dense((N, 1, 656), int8, True),) if packed else mla(rank)[0].cache
 

@@ -6,6 +6,7 @@ from math import prod
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from vllm_ascend_kv.memory.plan import Region
 
@@ -171,6 +172,18 @@ def _view(tensor: "Tensor", spec: LayerSpec, group: Group, num_blocks: int, quan
             raise Unsupported(f"enable_kv_nz needs one dense head, in multiples of 16, not {tuple(tensor.shape)}")
         rows, tiles, width = Axis(rows.count, tile), Axis(width // tile, rows.count * tile), tile
     return View(tensor.data_ptr(), encoding, blocks.stride, tokens, rows, heads, tiles, width)
+
+
+def views_like(layer: Layer, other: Layer) -> tuple[View, ...]:
+    """The layer's views, cut in two if it fuses each token's MLA latent and RoPE parts and `other` keeps them apart."""
+    views = (*layer.views, *other.views)
+    is_plain_mla = all(view.heads.count == 1 and not view.is_whole_blocks for view in views)
+    if not (is_plain_mla and len(layer.views) == 1 and len(other.views) == 2 and layer.views[0].tiles.count == 1):
+        return layer.views
+    (fused,), (latent, rope) = layer.views, (view.tiles.count * view.width for view in other.views)
+    if latent <= rope or latent + rope != fused.width:
+        return layer.views
+    return replace(fused, width=latent), replace(fused, address=fused.address + latent, width=rope)
 
 
 def _lies_within(view: View, other: View) -> bool:

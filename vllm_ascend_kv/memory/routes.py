@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ascend_kv.memory.layout import NULL_BLOCK, Group, Layer, Layout, Unsupported, View
+from vllm_ascend_kv.memory.layout import NULL_BLOCK, Group, Layer, Layout, Unsupported, View, views_like
 from vllm_ascend_kv.memory.plan import Int64Array, Plan, Repeat
 
 
@@ -77,7 +77,8 @@ def _layer_moves(
 
     source_group, target_group = source_layout.groups[source.group], target_layout.groups[target.group]
     require_equal("the use of recurrent state", source_group.recurrent, target_group.recurrent)
-    require_equal("the number of cache tensors", len(source.views), len(target.views))
+    source_views, target_views = views_like(source, target), views_like(target, source)
+    require_equal("the number of cache tensors", len(source_views), len(target_views))
     if target_group.recurrent:
         require_equal("the tensor-parallel size for the recurrent state", source.shards, target.shards)
     if source_group.reach is not None:
@@ -89,7 +90,7 @@ def _layer_moves(
         require_equal("the attention window", source_group.reach, target_group.reach)
         if source_group.block_size % target_group.block_size:  # D's first block would begin before P's.
             require_equal("the block size of the sliding window", source_group.block_size, target_group.block_size)
-    for theirs, ours in zip(source.views, target.views, strict=True):
+    for theirs, ours in zip(source_views, target_views, strict=True):
         if theirs.is_whole_blocks and ours.is_whole_blocks:  # Their encodings include their shapes.
             require_equal("the format, block size or TP size of the unsplittable cache", theirs.encoding, ours.encoding)
         require_equal("the cache dtype or encoding", theirs.encoding, ours.encoding)

@@ -10,7 +10,8 @@ from tests.support.rig import IS_OLD_VLLM, run
 from tests.support.stores import settle
 from vllm_ascend_kv.memory.layout import Unsupported
 
-REFUSED = ("GDN", "enable_kv_nz", "compressed")
+# Refused, or not shared: the pool's keys tell a fused MLA tensor from a pair.
+REFUSED = ("GDN", "enable_kv_nz", "compressed", "fused MLA from", "fused MLA to")
 QUICK = ("35 HND from NHD", "23 SFA, C8 indexer")
 
 
