@@ -1,6 +1,5 @@
 """Two real engines of each hand-off connector, behind each of the three front doors."""
 
-import contextlib
 import json
 import re
 import subprocess
@@ -14,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from tests.support.engines import Engine, assert_same_answer, complete, free_port, start_all
+from tests.support.engines import Engine, assert_same_answer, complete, start_all
 from tests.support.evidence import (
     assert_drained,
     assert_handed_off,
@@ -25,6 +24,7 @@ from tests.support.evidence import (
 )
 from tests.support.metaserver import Metaserver
 from tests.support.proxy import Proxy
+from tests.support.vllm_router import vllm_router
 from vllm_ascend_kv.metrics import METRICS
 
 B = 16
@@ -64,25 +64,6 @@ def pair(request, reference):
         yield SimpleNamespace(p=p, d=d, url=proxy.url)
 
 
-@contextlib.contextmanager
-def vllm_router(pair):
-    port, url = free_port(), "http://127.0.0.1"
-    command = [Path(__file__).parents[2] / ".venv/bin/vllm-router", "--vllm-pd-disaggregation"]
-    command += ["--prefill", pair.p.url, "--decode", pair.d.url, "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
-
-    def serves():
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}:{port}/health", timeout=5):
-            return True
-
-    with subprocess.Popen(command) as process:
-        try:
-            eventually(serves, 120)
-            yield SimpleNamespace(url=f"{url}:{port}")
-        finally:
-            process.kill()
-
-
 @pytest.mark.both_vllms
 def test_every_length_and_cache_state(pair, reference):
     for length in (1, 2, B - 1, B, B + 1, 2 * B, 200):
@@ -117,11 +98,9 @@ def test_many_requests_at_once(pair, reference):
     assert_drained(pair.p, pair.d)
 
 
-@pytest.mark.parametrize(
-    "door", [vllm_router, lambda pair: Metaserver(pair.p.url, pair.d.url)], ids=["p-first", "d-first"]
-)
+@pytest.mark.parametrize("door", [vllm_router, Metaserver], ids=["p-first", "d-first"])
 def test_other_routers(pair, reference, door):
-    with door(pair) as router:
+    with door(pair.p.url, pair.d.url) as router:
         for length in (1, B + 1, 200):
             assert_handed_off(router.url, pair.d, reference, fresh_prompt(length))
         for _ in range(2):

@@ -24,7 +24,9 @@ def variables():
         "NPU_EMULATOR_DEVICE": str(device_library()),
         "NPU_EMULATOR_ACL": str(acl_library()),
         "ASCEND_KV_CPU": "",  # vLLM allows one platform.
-        "TORCHDYNAMO_DISABLE": "1",  # There is no compiler for this device.
+        "TORCHDYNAMO_DISABLE": "1",  # Inductor has no back end for this device.
+        "VLLM_DISABLE_COMPILE_CACHE": "1",  # Its key does not cover the emulator's operators.
+        "VLLM_USE_AOT_COMPILE": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Saves importing everything again in each process.
         "MC_FORCE_TCP": "1",  # Mooncake's CPU build then serves the "ascend" protocol over TCP.
         "VLLM_CACHE_ROOT": os.path.join(sys.prefix, "vllm-ascend-cache"),

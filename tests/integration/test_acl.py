@@ -15,6 +15,9 @@ from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import device_of
 from vllm_ascend_kv.memory.plan import Plan, Region, Repeat
 
+pytestmark = pytest.mark.emulated
+
+NPU = "npu:3"
 SOURCES = ROOT / "tests" / "ascend"
 UNSUPPORTED, INVALID, OUT_OF_MEMORY, INTERNAL = 207000, 107000, 207001, 507000
 BLOCKS, TOKENS, HEADS, HEAD_BYTES = 400, 16, 4, 64
@@ -32,8 +35,8 @@ class Layer:
     """One allocation whose blocks each hold K, then V, and a buffer to pack K into."""
 
     def __init__(self, place):
-        device = device_of(torch.device("cpu"))
-        pages = torch.randn(BLOCKS, 2, TOKENS, HEADS, HEAD_BYTES // 2, dtype=torch.bfloat16)
+        device = device_of(torch.device(NPU))
+        pages = torch.randn(BLOCKS, 2, TOKENS, HEADS, HEAD_BYTES // 2, dtype=torch.bfloat16).to(NPU)
         self.keys = pages[:, 0]
         self.buffer = (device.allocate if place == "device" else device.allocate_host)(BLOCKS * BLOCK_BYTES)
         region = Region(pages.data_ptr(), pages.nbytes, on_device=True)
@@ -52,7 +55,8 @@ class Layer:
         self.buffer.tensor.zero_()
         plan = self.packing(blocks, heads)
         self.copier.copy([plan])
-        assert torch.equal(self.buffer.tensor[: plan.nbytes].view(torch.bfloat16), self.keys[blocks, :, :heads].ravel())
+        packed = self.buffer.tensor[: plan.nbytes].view(torch.bfloat16).cpu()
+        assert torch.equal(packed, self.keys[blocks, :, :heads].ravel().cpu())
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,7 @@ def test_a_gather_is_cut_into_chunks(npu, monkeypatch):
 def test_a_cache_that_was_allocated_in_inference_mode_is_written(npu):
     with torch.inference_mode():
         layer = Layer("device")
-    layer.buffer.tensor.numpy()[:] = 0
+        layer.buffer.tensor.zero_()
     layer.copier.copy([layer.packing(SHUFFLED, HEADS).reversed()])
     assert npu.torch_calls == 3
     assert not layer.keys[SHUFFLED].any()
@@ -146,7 +150,7 @@ def test_streams_are_reused(npu):
 
 def test_pinned_memory_lives_as_long_as_its_last_view(npu):
     gc.collect()
-    device, before = device_of(torch.device("cpu")), npu.acl.calls("aclrtFreeHost")
+    device, before = device_of(torch.device(NPU)), npu.acl.calls("aclrtFreeHost")
     views = [device.allocate_host(100).tensor[50:]]
     assert npu.acl.calls("aclrtFreeHost") == before
     with ThreadPoolExecutor() as pool:
@@ -159,10 +163,10 @@ def test_pinned_memory_lives_as_long_as_its_last_view(npu):
 
 
 def test_an_event_covers_only_the_writes_before_it(npu):
-    device, landed = device_of(torch.device("cpu")), []
-    npu.model_stream.launch(lambda: landed.append("first layer"))
+    device, landed = device_of(torch.device(NPU)), []
+    torch.npu.default_stream().launch(lambda: landed.append("first layer"))
     event = device.record_event()
-    npu.model_stream.launch(lambda: landed.append("second layer"))
+    torch.npu.default_stream().launch(lambda: landed.append("second layer"))
     assert landed == []
     with ThreadPoolExecutor(initializer=device.enter_thread) as pool:
         pool.submit(event.synchronize).result()
@@ -170,7 +174,7 @@ def test_an_event_covers_only_the_writes_before_it(npu):
 
 
 def test_a_thread_without_a_device_is_caught(npu):
-    layer, event = Layer("host"), device_of(torch.device("cpu")).record_event()
+    layer, event = Layer("host"), device_of(torch.device(NPU)).record_event()
     with ThreadPoolExecutor() as pool:
         assert "ACL error 107002" in str(pool.submit(layer.pack, [1]).exception())
         assert "set no device" in str(pool.submit(event.synchronize).exception())

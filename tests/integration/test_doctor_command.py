@@ -104,6 +104,7 @@ def serve_on_the_stand_in(options):
         yield served
 
 
+@pytest.mark.emulated
 def test_the_pattern_moves_through_datadist():
     options, check = HandoffOptions(transport="datadist"), "tests.integration.test_doctor_command:serve_on_the_stand_in"
     with (
@@ -123,6 +124,7 @@ def test_one_wrong_byte_is_noticed():
         pattern.measure(device, Copier(device, [source.region, target.region]).copy, source.region.start, target)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("old_cann", [False, True])
 def test_the_copier_is_verified_in_every_direction_of_an_npu(old_cann, monkeypatch):
     monkeypatch.delenv("ASCEND_KV_CPU", raising=False)

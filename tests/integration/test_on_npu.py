@@ -1,12 +1,12 @@
-"""The hand-off and store workers on an NPU: the stand-in, or under `pytest -m npu` the hardware."""
+"""The hand-off and store workers on an NPU: the emulator, or under `pytest -m npu` the hardware."""
 
 from concurrent.futures import wait
 from contextlib import contextmanager
 
 import pytest
+import torch
 
-from tests.support import npu
-from tests.support.devices import HARDWARE, device_named
+from tests.support.devices import HARDWARE, device_named, emulated
 from tests.support.evidence import fresh_prompt
 from tests.support.evidence import handoff_config as config
 from tests.support.fake_model import WrongKV, allocator, layers_of
@@ -21,7 +21,7 @@ from vllm_ascend_kv.transport.mooncake import shared_engine
 
 B = 16
 HYBRID = layers_of("mla", "window", "state")
-DEVICES = ["stand-in", HARDWARE]
+DEVICES = [emulated("stand-in"), HARDWARE]
 
 
 @contextmanager
@@ -74,18 +74,20 @@ def test_the_pool(name):
             assert serve(reader, prompt) == (0, 6 * B)
 
 
+@pytest.mark.emulated
 def test_a_handoff_that_skips_its_events_is_noticed(monkeypatch):
     with engines_on("stand-in"), RigEngine(config("producer")) as p, RigEngine(config("consumer")) as d:
-        monkeypatch.setattr(npu.Event, "synchronize", lambda event: None)
+        monkeypatch.setattr(torch.npu.Event, "synchronize", lambda event: None)
         _, request = both_at_once(p, d, fresh_prompt(40))
         p.after_layer = lambda name: name == p.layers[-1].name and run(d, until=request.is_finished)
         with pytest.raises(WrongKV):
             run(d, p)
 
 
+@pytest.mark.emulated
 def test_a_store_that_skips_its_events_is_noticed(monkeypatch):
     with engines_on("stand-in"), store_engine(store_config(host_size="8MiB", use_layerwise=True)) as engine:
-        monkeypatch.setattr(npu.Event, "synchronize", lambda event: None)
+        monkeypatch.setattr(torch.npu.Event, "synchronize", lambda event: None)
         engine.after_layer = lambda name: wait(engine.ranks[0].connector._worker._layer_saves)
         serve(engine, prompt := fresh_prompt(3 * B + 1))
         with pytest.raises(WrongKV):

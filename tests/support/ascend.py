@@ -7,14 +7,15 @@ A test starts its engines and holds their answers against a lone engine's:
 
     with deployment(prefiller("mla"), decoder("mla", additional={"enable_kv_nz": True})) as (url, p, d):
         assert_hands_off(url, p, d)
-        assert_right(d, [complete(url, prompt := fresh(200))], [prompt])
+        assert_loaded_and_right(url, d, fresh(200))
 
-`engine` takes what `Engine` does. For a test that needs vllm-ascend's classes in its own process, mark it `emulated`
+For a test that needs vllm-ascend's classes in its own process, mark it `emulated`
 and run `pytest --emulated`. An operator that the emulator lacks is an AttributeError in the engine's log.
 """
 
+import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 
 import pytest
@@ -28,6 +29,8 @@ from tests.support.proxy import Proxy
 BLOCK = 128
 IS_OLD = RELEASE == "0.23"
 RECOMPUTE_SCHEDULER = {"recompute_scheduler_enable": True}
+MOE_DP = ("--data-parallel-size", 2, "--enable-expert-parallel")
+MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}')
 # vllm-ascend's MLA prefill rounds to bfloat16 and its decode does not, and D decodes the prompt's last token.
 TOLERANCES = {"mla": 5e-2, "mla-mtp": 5e-2, "mla-w8a8": 1e-1}
 # vllm-ascend quantises only 16-bit models, and vLLM 0.23 takes only those for sparse attention.
@@ -38,9 +41,22 @@ def not_on_old(reason):
     return pytest.mark.skipif(IS_OLD, reason=f"vllm-ascend 0.23: {reason}")
 
 
-def engine(model, kv_config=None, *flags, **settings):
-    dtype = ("--dtype", "float16") if model in _FLOAT16 else ()
-    return Engine(model, kv_config, *dtype, *flags, platform=ASCEND, **settings)
+def engine(model, kv_config=None, *flags, graphs=None, additional=None, env=None):
+    """`graphs` is a `cudagraph_mode`, such as "FULL_DECODE_ONLY" or "PIECEWISE". Without it the engine is eager."""
+    additional, env = additional or {}, env or {}
+    if model in _FLOAT16:
+        flags = ("--dtype", "float16", *flags)
+    if graphs:
+        compilation = {"cudagraph_mode": graphs, "cudagraph_capture_sizes": [1, 4, 64]}
+        if "PIECEWISE" in graphs or IS_OLD:
+            # These need Dynamo to trace the model. The passes that would then compile it need CANN.
+            passes = ("enable_npugraph_ex", "fuse_norm_quant", "fuse_qknorm_rope", "fuse_muls_add")
+            additional = {"ascend_compilation_config": dict.fromkeys(passes, False), **additional}
+            env = {"TORCHDYNAMO_DISABLE": "0", **env}
+        else:
+            compilation["mode"] = 0
+        flags = ("--no-enforce-eager", "--compilation-config", json.dumps(compilation), *flags)
+    return Engine(model, kv_config, *flags, platform=ASCEND, additional=additional, env=env)
 
 
 def prefiller(model, *flags, **settings):
@@ -57,12 +73,16 @@ def host_store(role="both", **options):
 
 
 @contextmanager
+def serving(*engines):
+    with ExitStack() as stack:
+        yield [stack.enter_context(started) for started in start_all(*engines)]
+
+
+@contextmanager
 def deployment(p, d):
     """Two engines behind `ascend-kv proxy`. Yields its URL, and them."""
-    with ExitStack() as stack:
-        for started in start_all(p, d):
-            stack.enter_context(started)
-        yield stack.enter_context(Proxy([p.url], [d.url])).url, p, d
+    with serving(p, d), Proxy([p.url], [d.url]) as proxy:
+        yield proxy.url, p, d
 
 
 @cache
@@ -92,9 +112,19 @@ def prompt_tokens(server, source):
     return server.metric("vllm:prompt_tokens_by_source_total", source=source)
 
 
-def assert_grows(counter, before, by):
-    eventually(lambda: counter() - before >= by, 10)
-    assert counter() - before == by
+def assert_grows(counter, before, by, patience=10):
+    """A counter reaches the API server with a later step."""
+    with suppress(AssertionError):
+        eventually(lambda: counter() - before >= by, patience)
+    assert (grown := counter() - before) == by, f"the counter grew by {grown:.0f}, not by {by}"
+
+
+def assert_loaded_and_right(url, d, prompt, headers=None, patience=10):
+    """`d` loads all of a fresh prompt but its last token, and answers as a lone engine does."""
+    before = loaded_tokens(d)
+    answer = complete(url, prompt, headers=headers)
+    assert_grows(partial(loaded_tokens, d), before, len(prompt) - 1, patience)
+    assert_right(d, [answer], [prompt])
 
 
 def assert_hands_off(url, p, d, **fields):
@@ -113,12 +143,23 @@ def assert_hands_off(url, p, d, **fields):
     assert_drained(p, d)
 
 
-def assert_reuses(writer, reader=None):
-    """What `writer` has computed, `reader` loads from the store. `writer` alone must have no prefix cache."""
-    reader, prompts = reader or writer, [*map(fresh, (5, BLOCK, BLOCK + 1, 257, 600))]
-    first = together(writer.url, prompts)
-    eventually(lambda: not writer.metric("vllm:kv_cache_usage_perc"))  # Blocks are held until they are saved.
-    loaded = partial(prompt_tokens, reader, "external_kv_transfer")
-    before = loaded()
-    assert_right(reader, first + together(reader.url, prompts), prompts * 2)
-    assert_grows(loaded, before, sum(min(len(prompt) // BLOCK * BLOCK, len(prompt) - 1) for prompt in prompts))
+def assert_reuses(writer, reader=None, tier="host", lengths=(5, BLOCK, BLOCK + 1, 257, 600), while_saving=None):
+    """What `writer` has computed, `reader` loads from that tier. `writer` alone must have no prefix cache.
+
+    `while_saving` is a context that lasts until everything is saved.
+    """
+    reader, prompts = reader or writer, [*map(fresh, lengths)]
+    saved = partial(writer.metric, "ascend_kv_saved_tokens_total", path=tier)
+    with while_saving or nullcontext():
+        before = saved()
+        together(writer.url, prompts, max_tokens=1)
+        assert_grows(saved, before, sum(length // BLOCK * BLOCK for length in lengths), patience=30)
+    counters = (
+        partial(reader.metric, "ascend_kv_tokens_total", path=tier),
+        partial(prompt_tokens, reader, "external_kv_transfer"),
+    )
+    before = [counter() for counter in counters]
+    answers = together(reader.url, prompts)
+    for counter, start in zip(counters, before, strict=True):
+        assert_grows(counter, start, sum(min(length // BLOCK * BLOCK, length - 1) for length in lengths))
+    assert_right(reader, answers, prompts)

@@ -61,7 +61,7 @@ CPU = Platform("cpu", lambda: {"ASCEND_KV_CPU": "paged"}, DEFAULT_FLAGS, {}, VOC
 # The real vllm-ascend on the emulated NPU, with its own block size of 128.
 ASCEND = Platform(
     "ascend",
-    emulator.variables,
+    lambda: emulator.variables() | {"NPU_EMULATOR_LAG": "0.02"},
     (*_COMMON_FLAGS, "--max-model-len", "1024", "--max-num-seqs", "8", "--max-num-batched-tokens", "256"),
     {"enable_cpu_binding": False},  # It needs npu-smi.
     SMALL_VOCAB_SIZE,  # The sampler's kernels run in Triton's interpreter, which would take long over a real one.
@@ -165,7 +165,8 @@ class Engine:
         raise RuntimeError(f"vllm {' '.join(self._arguments)} did not start:\n{self.log()[-20000:]}")
 
     def log(self):
-        return Path(self._log.name).read_text(errors="replace")
+        lines = Path(self._log.name).read_text(errors="replace").splitlines(keepends=True)
+        return "".join(line for line in lines if "] Route: /" not in line)
 
     def metric(self, name, **labels):
         """The sum of the samples with this name and these labels; 0 if there are none."""
@@ -203,6 +204,8 @@ class Engine:
         if isinstance(error, Exception):
             error.add_note(f"--- log of {self.url} ---\n{self.log()[-8000:]}")
         self.stop()
+        broken = [line for line in self.log().splitlines() if "A rule of the NPU was broken" in line]
+        assert not broken, broken
 
 
 def start_all(*engines):

@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.devices import emulated
 from tests.support.fabric import hccl, llm_datadist, mooncake_ascend
 from tests.support.npu import stand_in_npu
 from vllm_ascend_kv.config import HandoffOptions, parse_options
@@ -39,11 +40,8 @@ SHORT_TIMEOUT = 3
 
 # Each is TRANSPORT/DEVICE. `datadist` is the stand-in, except on "npu".
 SETUPS = [
-    "mooncake/cpu",
-    "hccl/cpu",
-    "mooncake/stand-in",
-    "hccl/stand-in",
-    "datadist/stand-in",
+    *(pytest.param(f"{name}/cpu") for name in ("mooncake", "hccl")),
+    *(emulated(f"{name}/stand-in") for name in ("mooncake", "hccl", "datadist")),
     *(pytest.param(f"{name}/npu", marks=pytest.mark.npu) for name in ("mooncake", "hccl", "datadist")),
 ]
 
@@ -73,12 +71,12 @@ def device_for(setup, short_timeouts=False, npu_index=0):
             yield device_of(torch.device("cpu"))
             return
         libraries = {"llm_datadist": llm_datadist, "mooncake.engine": mooncake_ascend}
-        stack.enter_context(stand_in_npu())
+        stack.enter_context(stand_in_npu(npu_index))
         stack.enter_context(_modules({**libraries, "torch_npu._C._distributed_c10d": hccl}))
         stack.enter_context(patch.dict(mooncake._engines, clear=True))
         timeout = {"ASCEND_TRANSFER_TIMEOUT": str(SHORT_TIMEOUT * 1000)} if short_timeouts else {}
         stack.enter_context(patch.dict(os.environ, timeout))
-        yield open_device()
+        yield open_device(npu_index)
 
 
 @contextmanager

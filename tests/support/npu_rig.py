@@ -1,4 +1,4 @@
-"""Puts every `RigEngine` on an NPU: the hardware, or the stand-in with the fake model's work queued on a stream."""
+"""Puts every `RigEngine` on an NPU: the hardware, or the emulator with the fake model's work queued on a stream."""
 
 import copy
 import time
@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_map_only
 
 from tests.support import rig
 from tests.support.fake_model import WrongKV
-from tests.support.npu import Stream
 
 LAYER_SECONDS = 0.002  # Lets a thread that waits for no event read a layer before it is written.
 
@@ -39,14 +38,16 @@ def rig_on(device):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(rig.RigEngine, "_start", start_on_device))
-        if device.torch_device.type == "cpu":
-            stack.enter_context(_queued_model(torch.npu))
+        if "emulated" in device.name:
+            stack.enter_context(_queued_model())
         yield
 
 
 @contextmanager
-def _queued_model(npu):
+def _queued_model():
     """A layer runs when an event after it is synchronised, or else at the end of the step, as sampling would force."""
+    from torch_npu import streams
+
     run_layer, execute, errors = rig.run_layer, rig.RigEngine._execute, []
 
     def launch_layer(layer, views, *arguments):
@@ -59,10 +60,10 @@ def _queued_model(npu):
                 errors.append(error)  # This may be a connector's thread.
 
         time.sleep(LAYER_SECONDS)
-        npu.model_stream.launch(work)
+        streams.default.launch(work)
 
     def execute_on_a_stream(engine, output):
-        with patch.object(npu, "model_stream", Stream(npu)) as stream:  # Each engine has a device to itself.
+        with patch.object(streams, "default", streams.Stream()) as stream:  # Each engine has a device to itself.
             result = execute(engine, output)
         if output.total_num_scheduled_tokens:
             time.sleep(LAYER_SECONDS)

@@ -11,7 +11,7 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.devices import HARDWARE, device_named
+from tests.support.devices import HARDWARE, device_named, emulated
 from vllm_ascend_kv.memory.copier import BOUNCE_BYTES, Copier
 from vllm_ascend_kv.memory.device import ALIGNMENT, Device
 from vllm_ascend_kv.memory.plan import Plan, Region, Repeat
@@ -20,7 +20,7 @@ SIZE = 1 << 18
 PLACES = ["device", "host"]
 
 
-@pytest.fixture(scope="module", params=["cpu", "stand-in", "stand-in-old-cann", HARDWARE])
+@pytest.fixture(scope="module", params=["cpu", emulated("stand-in"), emulated("stand-in-old-cann"), HARDWARE])
 def device(request):
     with device_named(request.param) as device:
         yield device

@@ -3,6 +3,7 @@
 #include <acl/acl.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <list>
@@ -40,9 +41,14 @@ Runtime& runtime = *new Runtime;  // Outlives the threads that use it.
 thread_local int32_t current_device = -1;
 thread_local std::string recent_error;
 
+void record(const std::string& rule) {
+  runtime.violations += rule + "\n";
+  std::fprintf(stderr, "A rule of the NPU was broken: %s\n", rule.c_str());  // For tests that have only the log.
+}
+
 aclError violation(const char* call, const char* rule, aclError code = ACL_ERROR_RT_PARAM_INVALID) {
   recent_error = rule;
-  runtime.violations += std::string(call) + ": " + rule + "\n";
+  record(std::string(call) + ": " + rule);
   return code;
 }
 
@@ -190,6 +196,11 @@ int standInQueued() {
   size_t copies = 0;
   for (const Stream& stream : runtime.streams) copies += stream.size();
   return static_cast<int>(copies);
+}
+
+void standInViolate(const char* rule) {
+  const std::lock_guard lock(runtime.mutex);
+  record(rule);
 }
 
 const char* standInViolations() {

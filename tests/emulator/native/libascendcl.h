@@ -5,5 +5,6 @@ extern "C" {
 int standInCalls(const char* call);
 void standInFail(const char* call, int successes, int code);  // Once, after so many successes.
 int standInQueued();                                          // Copies that have not landed.
+void standInViolate(const char* rule);                        // For the rules that torch_npu enforces.
 const char* standInViolations();                              // Rules broken since the last call, one a line.
 }

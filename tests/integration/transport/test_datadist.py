@@ -5,6 +5,8 @@ import pytest
 from tests.support.fabric.llm_datadist import LLMDataDist
 from tests.support.movers import CACHE, LAYERS, PAGE, PATIENCE, TENSOR, PeerProcess, Side, device_for, shuffled
 
+pytestmark = pytest.mark.emulated
+
 SETUP = "datadist/stand-in"
 
 

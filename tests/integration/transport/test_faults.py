@@ -15,7 +15,7 @@ PROBE = [shuffled(4096, MIB, at=HALF), shuffled(MIB, 4 * MIB, at=HALF + 4 * MIB)
 SLOW = ("mooncake/stand-in", "hccl/stand-in")  # `make test` has these transports on the CPU.
 
 pytestmark = pytest.mark.parametrize(
-    "setup", [pytest.param(setup, marks=pytest.mark.full) if setup in SLOW else setup for setup in SETUPS]
+    "setup", [pytest.param(*s.values, marks=[*s.marks, pytest.mark.full]) if s.values[0] in SLOW else s for s in SETUPS]
 )
 
 

@@ -105,6 +105,7 @@ def test_an_idle_link_is_closed_and_made_again(side):
             time.sleep(turn * 40e-6)
 
 
+@pytest.mark.emulated
 def test_ascend_regions_are_aligned_merged_and_shared(engine):
     regions = [Region(2 * MIB + 64, MIB, True), Region(3 * MIB + 128, 2 * MIB, True), Region(8 * MIB, 1, True)]
     engine.register(regions)
@@ -117,6 +118,7 @@ def test_ascend_regions_are_aligned_merged_and_shared(engine):
     assert not engine.raw.ranges
 
 
+@pytest.mark.emulated
 def test_too_many_ascend_regions_are_refused(engine):
     regions = [Region(n * 2 * MIB, MIB, True) for n in range(1, 258)]
     with pytest.raises(RuntimeError, match="256 memory regions, not 257"):
@@ -124,6 +126,7 @@ def test_too_many_ascend_regions_are_refused(engine):
     engine.register(regions[1:])
 
 
+@pytest.mark.emulated
 def test_a_failed_registration_leaves_nothing_behind(engine):
     engine.register([Region(8 * MIB, MIB, True)])
     with pytest.raises(RuntimeError, match="could not register"):
@@ -131,6 +134,7 @@ def test_a_failed_registration_leaves_nothing_behind(engine):
     assert engine.raw.ranges == {8 * MIB: MIB}
 
 
+@pytest.mark.emulated
 def test_new_ascend_memory_is_refused_after_the_first_connection():
     with device_for(ASCEND) as device, Side(ASCEND, device) as side, PeerProcess(ASCEND) as peer:
         assert side.read(peer, [shuffled(MIB, MIB)]).result(PATIENCE) is None

@@ -53,7 +53,7 @@ class ProcessGroupHCCL:
         return self._enqueue("recv", tensors, rank)
 
     def _enqueue(self, operation, tensors, rank):
-        if torch.npu.current_stream() is torch.npu.model_stream:
+        if torch.npu.current_stream() is torch.npu.default_stream():
             torch.npu.violate(f"{operation}: called on the model's stream")
         if self._watchdog or self._aborted:
             torch.npu.violate(f"{operation}: the watchdog runs, or the group was aborted")

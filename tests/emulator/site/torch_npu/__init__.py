@@ -8,7 +8,7 @@ import torch
 torch.utils.rename_privateuse1_backend("npu")
 torch.ops.load_library(os.environ["NPU_EMULATOR_DEVICE"])
 
-from torch_npu import absent, hccl, npu, operators, triton_ascend  # noqa: E402 (they need the device)
+from torch_npu import absent, hccl, held, npu, operators, triton_ascend  # noqa: E402 (they need the device)
 
 __version__ = "2.13.0"
 float4_e2m1fn_x2, float8_e8m0fnu, hifloat8 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, object()
@@ -19,11 +19,10 @@ torch.utils.generate_methods_for_privateuse1_backend()
 npu.answer_for_accelerator()
 absent.install()
 hccl.install()
+held.install()
 operators.install()
 triton_ascend.install()
 globals().update(operators.TORCH_NPU)
-
-npu.load_acl(os.environ["NPU_EMULATOR_ACL"])
 
 
 def loaded():

@@ -1,0 +1,114 @@
+"""The deployment that most of vllm-ascend's guides describe, behind each kind of router, and its negative controls.
+
+The model is a MoE. P is eager. D has DP, expert parallelism, the recompute scheduler and full decode graphs.
+`tests/support/ascend.py` says how to run and write these tests.
+"""
+
+import json
+import urllib.request
+
+import pytest
+
+from tests.support import device_faults
+from tests.support.ascend import (
+    MOE_DP,
+    RECOMPUTE_SCHEDULER,
+    assert_grows,
+    assert_hands_off,
+    assert_loaded_and_right,
+    assert_right,
+    deployment,
+    engine,
+    fresh,
+    lone,
+)
+from tests.support.device_faults import faults
+from tests.support.engines import assert_same_answer, complete, free_port
+from tests.support.evidence import assert_drained, handoff_config, loaded_tokens
+from tests.support.metaserver import Metaserver
+from tests.support.vllm_router import vllm_router
+
+pytestmark = pytest.mark.both_vllms
+
+
+def as_in_the_guides(role):
+    sizes = {"prefill": {"dp_size": 1, "tp_size": 1}, "decode": {"dp_size": 2, "tp_size": 1}}
+    return {**handoff_config(role, **sizes), "kv_port": str(free_port())}
+
+
+@pytest.fixture(scope="module")
+def deployed():
+    p = engine("moe", as_in_the_guides("producer"), *device_faults.FLAGS, env=device_faults.ENV)
+    d = engine("moe", as_in_the_guides("consumer"), *MOE_DP, graphs="FULL_DECODE_ONLY", additional=RECOMPUTE_SCHEDULER)
+    with deployment(p, d) as deployed:
+        yield deployed
+
+
+def test_our_proxy(deployed):
+    assert_hands_off(*deployed)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_each_dp_rank_loads(deployed, rank):
+    url, _, d = deployed
+
+    def loaded():
+        return d.metric("ascend_kv_tokens_total", path="handoff", engine=rank)
+
+    before = loaded()
+    assert_loaded_and_right(url, d, fresh(200), headers={"X-data-parallel-rank": str(rank)})
+    assert_grows(loaded, before, 199)
+
+
+@pytest.mark.parametrize("door", [vllm_router, Metaserver])
+def test_other_routers(deployed, door):
+    _, p, d = deployed
+    with door(p.url, d.url) as router:
+        for length in (129, 300):
+            assert_loaded_and_right(router.url, d, fresh(length))
+        assert_drained(p, d)
+
+
+def stream_chat(url, tokens):
+    """The chunks of a streamed chat, joined into the form that `complete` returns, and the reason for its end."""
+    body = {"messages": [{"role": "user", "content": " ".join(f"t{token}" for token in tokens)}], "stream": True}
+    body |= {"max_tokens": 8, "temperature": 0, "logprobs": True, "ignore_eos": True}
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request, timeout=300) as response:
+        *events, end = [line.removeprefix(b"data: ").strip() for line in response if line.strip()]
+    assert end == b"[DONE]"
+    choices = [json.loads(event)["choices"][0] for event in events]
+    steps = [step for choice in choices if choice.get("logprobs") for step in choice["logprobs"]["content"]]
+    logprobs = {"tokens": [step["token"] for step in steps], "token_logprobs": [step["logprob"] for step in steps]}
+    return {"choices": [{"logprobs": logprobs}]}, choices[-1]["finish_reason"]
+
+
+def test_streaming_chat(deployed):
+    url, _, d = deployed
+    prompt, before = fresh(300), loaded_tokens(d)
+    answer, reason = stream_chat(url, prompt)
+    assert_same_answer(answer, stream_chat(lone("moe").url, prompt)[0])
+    assert (len(answer["choices"][0]["logprobs"]["tokens"]), reason) == (8, "length")
+    assert_grows(lambda: loaded_tokens(d), before, 299)
+
+
+def test_a_slow_device_is_waited_for(deployed):
+    url, p, d = deployed
+    with faults(p, "slow device"):
+        assert_loaded_and_right(url, d, fresh(200))
+
+
+@pytest.mark.parametrize("names", [("slow device", "no events"), ("one wrong block",)], ids=" and ".join)
+def test_wrong_kv_fails_the_comparison(deployed, names):
+    url, p, d = deployed
+    with faults(p, *names), pytest.raises(AssertionError, match=r"(tokens|log-probabilities) differ"):
+        assert_loaded_and_right(url, d, fresh(200))
+
+
+def test_an_answer_that_was_computed_and_not_loaded_fails_the_comparison(deployed):
+    _, _, d = deployed
+    prompt = fresh(200)
+    assert_right(d, [complete(lone("moe").url, prompt)], [prompt])
+    with pytest.raises(AssertionError, match="grew by 0"):
+        assert_loaded_and_right(lone("moe").url, d, prompt, patience=1)
