@@ -42,9 +42,9 @@ def pair(layers, on_p=None, on_d=None, policy="fail", **both):
             yield p, d
 
 
-def warm(engine, prefix):
-    """Returns how many tokens of a longer prompt the engine then has."""
-    engine.submit([*prefix, 5], max_tokens=1)
+def warm(engine, prefix, p=None):
+    """Returns how many tokens of a longer prompt the engine then has. With `p`, it gets them by a hand-off."""
+    engine.submit([*prefix, 5], p and prefill_first(p, [*prefix, 5]), max_tokens=1)
     run(engine)
     probe = engine.submit([*prefix, 6, 7], max_tokens=1)
     hit = engine.scheduler.kv_cache_manager.get_computed_blocks(probe)[1]
@@ -92,7 +92,7 @@ def test_engines_of_different_shapes(layers, on_p, on_d):
             assert_hands_off(p, d, fresh(length))
         prompt = fresh(180)
         assert warm(p, prompt[:130]) > 0
-        hit = warm(d, prompt[:70])
+        hit = warm(d, prompt[:70], p if on_d and on_d.get("configure") is nz else None)
         assert hit > 0
         assert_hands_off(p, d, prompt, hit)
 
@@ -130,13 +130,6 @@ def test_mla_reads_spread_over_ps_ranks():
             mover.read = lambda source, *rest, read=mover.read: read_from.append(source) or read(source, *rest)
         assert_hands_off(p, d, fresh(50))
         assert all(rank.connector._worker._mover.endpoint in read_from for rank in p.ranks)
-
-
-def test_an_nz_engine_fails_a_request_that_it_would_have_to_prefill():
-    with pair(MLA, on_d={"allocate": allocator("nz"), "configure": nz}) as (p, d):
-        request = d.submit(fresh(40), prefill_first(p, fresh(40)))
-        run(d)
-        assert request.status == RequestStatus.FINISHED_ERROR and not d.computed_tokens
 
 
 @pytest.mark.parametrize("layers", [(*GQA, DRAFT), (*RECURRENT, DRAFT)], ids=["attention", "states"])

@@ -55,10 +55,9 @@ def test_a_setting_is_refused(settings, message):
         RigEngine(config("consumer"), **settings)
 
 
-@pytest.mark.parametrize("kv_config", [config("both"), config("consumer", policy="recompute")])
-def test_an_nz_engine_may_not_be_asked_to_prefill(kv_config):
+def test_an_nz_engine_may_not_be_asked_to_prefill():
     with pytest.raises(Unsupported, match="enable_kv_nz cannot prefill"):
-        RigEngine(kv_config, **nz())
+        RigEngine(config("both"), **nz())
 
 
 @pytest.mark.skipif(not IS_OLD_VLLM, reason="later releases can fail such a load")

@@ -114,7 +114,7 @@ class RigEngine:
         self._aggregator = KVOutputAggregator.from_connector(self.scheduler.connector, len(self.ranks))
         self._in_flight, self._depth = collections.deque(), 2 if async_scheduling else 1
         self._states, self._samples = {}, {}
-        self.returned_params, self.computed_tokens = {}, collections.Counter()
+        self.returned_params, self.last_outputs, self.computed_tokens = {}, {}, collections.Counter()
 
     def _start(self, partition, num_blocks, allocate):
         for pp_rank, end in enumerate(itertools.accumulate(partition)):
@@ -244,6 +244,7 @@ class RigEngine:
         if self._in_flight and (len(self._in_flight) >= self._depth or not scheduled or not computed):
             for outputs in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
                 self.returned_params.update({o.request_id: o.kv_transfer_params for o in outputs.outputs if o.finished})
+                self.last_outputs.update({o.request_id: o for o in outputs.outputs if o.finished})
                 if outputs.scheduler_stats and (stats := outputs.scheduler_stats.kv_connector_stats):
                     self.on_stats(stats)
                     self._add_samples(stats)

@@ -79,18 +79,23 @@ class Deployment:
 
 
 @contextlib.asynccontextmanager
-async def deployment(prefill=1, decode=1, secret=None, **settings):
-    """On the way out it checks that the proxy's load counters return to zero."""
+async def deployment(prefill=1, decode=1, secret=None, metrics=(), up=None, **settings):
+    """`metrics` has each engine's /metrics, P's first. It waits until `up` engines are up, by default all.
+
+    On the way out it checks that the proxy's load counters return to zero.
+    """
     trust = Trust(secret)
     async with contextlib.AsyncExitStack() as stack:
         ps = [await StubEngine(f"p{index}", trust).start() for index in range(prefill)]
         ds = [await StubEngine(f"d{index}", trust).start() for index in range(decode)]
         for engine in ps + ds:
             stack.push_async_callback(engine.stop)
+        for engine, text in zip(ps + ds, metrics, strict=False):
+            engine.metrics = text
         settings = Settings([URL(p.url) for p in ps], [URL(d.url) for d in ds], **settings)
         url = await stack.enter_async_context(running(settings, trust))
         deployed = Deployment(ps, ds, await stack.enter_async_context(aiohttp.ClientSession(url)))
-        await deployed.until_metric("engine_up", prefill + decode)
+        await deployed.until_metric("engine_up", prefill + decode if up is None else up)
         yield deployed
         await deployed.until_metric("engine_load", 0)
         await deployed.until_metric("open_transfers", 0)

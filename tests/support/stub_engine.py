@@ -9,8 +9,10 @@ import aiohttp
 import msgspec
 import xxhash
 from aiohttp import web
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from vllm_ascend_kv.handoff.tickets import Invitation, Pairing, Ticket, Visit
+from vllm_ascend_kv.engine_info import INFO_METRIC, EngineInfo
+from vllm_ascend_kv.handoff.tickets import SEALED, Invitation, Pairing, Ticket, Visit
 from vllm_ascend_kv.trust import Trust
 
 DONE = b"data: [DONE]\n\n"
@@ -18,6 +20,16 @@ DONE = b"data: [DONE]\n\n"
 
 def event(document):
     return b"data: " + msgspec.json.encode(document) + b"\n\n"
+
+
+def metrics_of(*connectors):
+    """The /metrics of a vLLM with these `EngineInfo`s."""
+    registry = CollectorRegistry()
+    Gauge("vllm:num_requests_running", "", registry=registry)
+    info = Gauge(INFO_METRIC, "", EngineInfo._fields, registry=registry)
+    for connector in connectors:
+        info.labels(*connector).set(1)
+    return generate_latest(registry).decode()
 
 
 def digest_of(prompt):
@@ -35,7 +47,8 @@ class Call:
 
     @property
     def params(self):
-        return self.body.get("kv_transfer_params") or {}
+        params = self.body.get("kv_transfer_params") or {}
+        return params.get(SEALED, params)
 
     @property
     def invitation(self):
@@ -57,6 +70,7 @@ class StubEngine:
         self.cached_tokens = None
         self.health_status = 200
         self.health_delay = 0
+        self.metrics = None  # The text of its /metrics, which it lacks by default.
         self.scheduler_is_frozen = False
         self.greetings = 0
         self.port = 0
@@ -69,7 +83,8 @@ class StubEngine:
         self._scheduler = await asyncio.start_server(self._greet, "127.0.0.1", 0)
         self.address = f"127.0.0.1:{self._scheduler.sockets[0].getsockname()[1]}"
         app = web.Application(client_max_size=2**30)
-        app.add_routes([web.get("/health", self._health), web.route("*", "/v1/{route:.*}", self._handle)])
+        app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics)])
+        app.add_routes([web.route("*", "/v1/{route:.*}", self._handle), web.post("/detokenize", self._handle)])
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
@@ -140,6 +155,9 @@ class StubEngine:
     async def _health(self, request):
         await asyncio.sleep(self.health_delay)
         return web.Response(status=self.health_status)
+
+    async def _metrics(self, request):
+        return web.Response(status=404) if self.metrics is None else web.Response(text=self.metrics)
 
     async def _greet(self, reader, writer):
         if self.scheduler_is_frozen:

@@ -1,18 +1,23 @@
-"""What all our connectors answer alike: the handshake, completions, statistics, and what they declare to vLLM."""
+"""What all our connectors answer alike: admission, the handshake, completions, statistics and declarations."""
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
     KVConnectorRole,
     SupportsHMA,
 )
 
-from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors import compat, decode_only
+from vllm_ascend_kv.connectors.admission import Admission, blocks_between
 from vllm_ascend_kv.connectors.stats import PromMetrics, Stats
+from vllm_ascend_kv.engine_info import EngineInfo
+from vllm_ascend_kv.handoff.tickets import RESUBMITS, SEALED
+from vllm_ascend_kv.memory.layout import Group
 from vllm_ascend_kv.metrics import Recorder, Samples
 
 
@@ -23,6 +28,14 @@ class Completions:
     sent: set[str] = field(default_factory=set)
     received: set[str] = field(default_factory=set)
     failed: dict[str, list[int]] = field(default_factory=dict)  # With the blocks that the load was to fill.
+
+
+@dataclass
+class StepMetadata(KVConnectorMetadata):
+    """What any scheduler half tells its workers with a step."""
+
+    # Only a worker can report a load error. Each request comes with the blocks that its load was to fill.
+    failed_requests: dict[str, list[int]] = field(default_factory=dict)
 
 
 @dataclass
@@ -38,17 +51,93 @@ _connectors: "weakref.WeakSet[Connector]" = weakref.WeakSet()
 class Connector(KVConnectorBase_V1, SupportsHMA):
     """An instance has a scheduler half or, once its cache is registered, a worker half."""
 
+    HANDS_OFF: ClassVar[bool] = False
+    keeps_victims = False  # Whether it has a host tier, configured by the operator, for preempted requests.
     _scheduler: Any
+    _admission: Admission
     _worker: Any = None
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._recorder = Recorder()
         self._invalid_blocks: set[int] = set()
+        self._failed_requests: dict[str, list[int]] = {}  # On their way to the workers, or back to the scheduler.
+        self._refuses = False
         _connectors.add(self)
 
+    def _siblings(self) -> list["Connector"]:
+        """Our connectors of this scheduler or this worker, itself included."""
+        return [c for c in _connectors if c._kv_cache_config is self._kv_cache_config and c.role == self.role]
+
+    def _join_admission(self, groups: list[Group]) -> Admission:
+        shared = (sibling._admission for sibling in self._siblings() if hasattr(sibling, "_admission"))
+        admission = self._admission = next(shared, None) or Admission(self._vllm_config, groups)
+        # A store leaves this to a hand-off beside it, ours or another package's, which may have the whole prompt.
+        self._refuses = self.HANDS_OFF or admission.has_one_connector
+        if self.HANDS_OFF or not any(sibling.HANDS_OFF for sibling in self._siblings()):
+            admission.why_no_prefill = decode_only.why_no_prefill(self._vllm_config)
+        return admission
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._admission.block_pool = gpu_block_pool
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        match = self._scheduler.match(request, num_computed_tokens)
+        return self._admission.review(request, num_computed_tokens, match, self._recorder if self._refuses else None)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if num_external_tokens:
+            self._admission.allocated(request)
+        if num_external_tokens and self._admission.is_refused(request):
+            start, num_external_tokens = request.num_tokens - num_external_tokens, 0
+            targets = blocks_between(self._admission.groups, blocks.get_block_ids(), start, request.num_tokens)
+            self._failed_requests[request.request_id] = targets
+        self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def update_state_before_preempt(
+        self, request: Any, block_ids: tuple[list[int], ...], num_computed_tokens: int
+    ) -> bool:
+        """vllm-ascend's recompute scheduler preempts the request if this is true, and otherwise cuts its answer short.
+
+        Only our proxy can repair a cut answer. For any other client the request is preempted even without its KV,
+        and then recomputed or, where that cannot be, refused.
+        """
+        if self._scheduler.swap_out(request, block_ids, num_computed_tokens):
+            return True
+        is_repaired = (request.kv_transfer_params or {}).get(RESUBMITS) is True and request.num_output_tokens
+        return not (is_repaired and decode_only.reports_ended_victims(self._vllm_config))
+
+    def has_preempted_request(self, request_id: str) -> bool:
+        """vllm-ascend's `MultiConnector` asks such a child before the others."""
+        return self._scheduler.has_swapped_out(request_id)
+
+    def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
+        self._admission.scheduled(scheduler_output)
+        step = self._scheduler.build(scheduler_output)
+        step.failed_requests.update(self._failed_requests)
+        self._failed_requests = {}
+        return step
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        self._admission.finished(request)
+        return self._scheduler.finished(request, block_ids)
+
+    def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._failed_requests.update(connector_metadata.failed_requests)
+        if self._worker:
+            self._worker.begin_step(connector_metadata)
+
+    def handle_preemptions(self, kv_connector_metadata: StepMetadata) -> None:
+        if self._worker:
+            self._worker.swap_out(kv_connector_metadata)
+
+    def wait_for_save(self) -> None:
+        if self._worker:
+            self._worker.end_step()
+
     def get_handshake_metadata(self) -> Handshake:
-        siblings = [c for c in _connectors if c._kv_cache_config is self._kv_cache_config and c.role == self.role]
+        siblings = self._siblings()
         return Handshake({c._kv_transfer_config.kv_connector: c._worker and c._worker.description() for c in siblings})
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
@@ -76,7 +165,14 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def _take_completions(self) -> Completions:
-        return self._worker.take_completions() if self._worker else Completions()
+        completions = self._worker.take_completions() if self._worker else Completions()
+        completions.received.update(self._failed_requests)
+        completions.failed.update(self._failed_requests)
+        self._failed_requests = {}
+        return completions
+
+    def build_connector_worker_meta(self) -> Any:
+        return self._worker.take_reports() if self._worker else None
 
     def on_new_request(self, request: Any) -> None:
         # A client can send any type here through `vllm_xargs`, and vLLM's scheduler dies of all but a dictionary.
@@ -84,6 +180,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             request.kv_transfer_params = None
         else:  # This key serves prompts that come without their media. vLLM's worker dies of a large value.
             request.kv_transfer_params.pop("mrope_position_delta", None)
+            if self.HANDS_OFF and isinstance(sealed := request.kv_transfer_params.get(SEALED), dict):
+                request.kv_transfer_params = dict(sealed)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         completions = self._take_completions()
@@ -118,7 +216,13 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         labelnames: list[str],
         per_engine_labelvalues: dict[int, list[Any]],
     ) -> PromMetrics:
-        return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+        info = cls._describe_engine(vllm_config)
+        return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues, info)
+
+    @classmethod
+    def _describe_engine(cls, vllm_config: Any) -> EngineInfo:
+        """Runs in the API server, so that a proxy can read it before the first request."""
+        return EngineInfo("store", vllm_config.kv_transfer_config.kv_role)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:

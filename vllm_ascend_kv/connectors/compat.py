@@ -163,6 +163,11 @@ def scheduled_requests(output: Any) -> Iterator[ScheduledRequest]:
         yield ScheduledRequest(request_id, request_id in resumed, blocks, start, start + tokens[request_id])
 
 
+def ended_without_notice(output: Any) -> list[str]:
+    """The victims that vllm-ascend's recompute scheduler ended in this step. In 0.23 it tells no connector."""
+    return [victim.request_id for victim in getattr(output, "recomputed_reqs", None) or ()]
+
+
 def skips_external_kv(request: Any) -> bool:
     """True for requests such as those with prompt log-probabilities, whose every token must be computed."""
     if hasattr(request, "skip_reading_external_kv"):
@@ -185,7 +190,8 @@ def would_block_loads(request: Any, block_pool: Any, groups: list[Group], others
     """
     if not _FAILED_ALLOCATION_BLOCKS_LOADS:
         return False
-    others = [other for other in others if other.num_computed_tokens]  # A failed load may have lost its blocks.
+    # A failed load counts no tokens, but keeps its blocks until vLLM next looks at it.
+    others = [other for other in others if other.num_computed_tokens or other.status.name == "WAITING_FOR_REMOTE_KVS"]
     first = _held_back.get(block_pool, request)
     if first is not request and not first.is_finished() and not first.num_computed_tokens:
         return bool(others)

@@ -8,6 +8,8 @@ from importlib import metadata
 from math import gcd, lcm
 from typing import Any
 
+from vllm.config import KVTransferConfig, get_current_vllm_config_or_none
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.utils.network_utils import get_ip
 
 from vllm_ascend_kv.config import Options, StoreOptions
@@ -71,14 +73,11 @@ def uses_nz(vllm_config: Any) -> bool:
     return bool(value)
 
 
-def cannot_prefill(vllm_config: Any) -> bool:
-    """With `enable_kv_nz` a prefill writes plain order and decoding reads NZ, so every prompt must be loaded."""
-    if not uses_nz(vllm_config):
-        return False
-    config = vllm_config.kv_transfer_config
-    if config.is_kv_producer or config.kv_load_failure_policy == "recompute":
-        raise Unsupported("enable_kv_nz cannot prefill: it needs kv_role kv_consumer and kv_load_failure_policy fail")
-    return True
+def connector_classes(vllm_config: Any) -> list[type]:
+    """On a worker: the engine's connector, or its children in order if that is a `MultiConnector`."""
+    config = (get_current_vllm_config_or_none() or vllm_config).kv_transfer_config
+    children = [KVTransferConfig(**child) for child in config.kv_connector_extra_config.get("connectors", ())]
+    return [KVConnectorFactory.get_connector_class(each) for each in children or [config]]
 
 
 def hashes_media(vllm_config: Any) -> bool:

@@ -1,15 +1,19 @@
 """The hand-off connectors. They only pass vLLM's calls to the scheduler half or the worker half."""
 
+import contextlib
+import json
 from typing import Any, ClassVar
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
-from vllm_ascend_kv.config import handoff_options, log_once
-from vllm_ascend_kv.connectors import engine
+from vllm_ascend_kv.config import OptionError, handoff_options, log_once
+from vllm_ascend_kv.connectors import decode_only, engine
 from vllm_ascend_kv.connectors.base import Connector
+from vllm_ascend_kv.connectors.fingerprint import fingerprint
 from vllm_ascend_kv.connectors.handoff_scheduler import HandoffScheduler
-from vllm_ascend_kv.connectors.handoff_step import Step
 from vllm_ascend_kv.connectors.handoff_worker import HandoffWorker
+from vllm_ascend_kv.engine_info import EngineInfo
+from vllm_ascend_kv.memory.layout import Unsupported
 
 DEFAULT_KV_PORT = 14579
 
@@ -17,6 +21,7 @@ DEFAULT_KV_PORT = 14579
 class AscendKVLayerwiseConnector(Connector):
     """D reads each layer's KV from P while P computes the next ones."""
 
+    HANDS_OFF = True
     LAYERWISE: ClassVar[bool] = True
     _scheduler: HandoffScheduler
     _worker: HandoffWorker | None = None
@@ -28,48 +33,68 @@ class AscendKVLayerwiseConnector(Connector):
         if role == KVConnectorRole.SCHEDULER:
             if config.kv_port != DEFAULT_KV_PORT:
                 log_once("kv_port is no longer needed: free ports are chosen. The option 'ports' sets their range.")
-            self._scheduler = HandoffScheduler(vllm_config, kv_cache_config, self._options, self._recorder)
+            admission = self._join_admission(engine.supported_groups(vllm_config, kv_cache_config))
+            self._scheduler = HandoffScheduler(vllm_config, kv_cache_config, admission, self._options, self._recorder)
+
+    @classmethod
+    def _describe_engine(cls, vllm_config: Any) -> EngineInfo:
+        config, identity = vllm_config.kv_transfer_config, {}
+        with contextlib.suppress(OptionError):  # An API server on a host of its own may not have the weights.
+            identity = fingerprint(vllm_config, handoff_options(config))
+        scheduler = "recompute" if decode_only.uses_recompute_scheduler(vllm_config) else ""
+        why_no_prefill = decode_only.why_no_prefill(vllm_config)
+        return EngineInfo("handoff", config.kv_role, json.dumps(identity), why_no_prefill, scheduler)
 
     # The scheduler's calls.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        super().bind_gpu_block_pool(gpu_block_pool)
         self._scheduler.bind_block_pool(gpu_block_pool)
 
     def on_new_request(self, request: Any) -> None:
         super().on_new_request(request)
         self._scheduler.add(request)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        return self._scheduler.match(request, num_computed_tokens)
-
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
-
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return self._scheduler.build(scheduler_output)
-
     def update_connector_output(self, connector_output: Any) -> None:
-        if connector_output.finished_recving:
-            self._scheduler.received(connector_output.finished_recving)
+        self._scheduler.receive(connector_output)
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finished(request)
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
 
     # A worker's calls.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
         self.shutdown()  # A runner that profiles with a small cache registers twice.
-        layerwise = self.LAYERWISE or self._options.use_layerwise
-        self._worker = HandoffWorker(self._vllm_config, cache, self._options, self._recorder, layerwise)
+        self._require_first_place()
+        layerwise, swaps = self.LAYERWISE or self._options.use_layerwise, self._needs_swap_space()
+        self._worker = HandoffWorker(self._vllm_config, cache, self._options, self._recorder, layerwise, swaps)
 
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
-        super().bind_connector_metadata(connector_metadata)
-        if self._worker:
-            self._worker.begin_step(connector_metadata)
+    def _require_first_place(self) -> None:
+        """`MultiConnector` loads the first hit, and another package's store does not know that half a hit is fatal."""
+        if reason := decode_only.why_no_prefill(self._vllm_config):
+            classes = engine.connector_classes(self._vllm_config)
+            for earlier in classes[: classes.index(type(self))] if type(self) in classes else ():
+                if not hasattr(earlier, "has_preempted_request"):
+                    raise Unsupported(
+                        f"list the hand-off before {earlier.__name__} in 'connectors': this engine could not "
+                        f"prefill the rest of a partial hit ({reason})"
+                    )
+
+    def _needs_swap_space(self) -> bool:
+        """Under the recompute scheduler, unless another connector of this engine keeps the victims' KV."""
+        foreign = [cls for cls in engine.connector_classes(self._vllm_config) if not issubclass(cls, Connector)]
+        return (
+            decode_only.uses_recompute_scheduler(self._vllm_config)
+            and not any(sibling.keeps_victims for sibling in self._siblings())
+            and not any(hasattr(cls, "update_state_before_preempt") for cls in foreign)
+        )
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Loads start at binding, since this call may come only after the forward pass."""
+        if self._worker:
+            self._worker.before_forward()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only when its whole load is confirmed."""
@@ -77,10 +102,6 @@ class AscendKVLayerwiseConnector(Connector):
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
         if self._worker:
             self._worker.layer_done(layer_name)
-
-    def wait_for_save(self) -> None:
-        if self._worker:
-            self._worker.end_step()
 
 
 class AscendKVPullConnector(AscendKVLayerwiseConnector):

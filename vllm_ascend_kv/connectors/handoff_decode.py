@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors.admission import MISS, WAIT, Match, blocks_between
 from vllm_ascend_kv.connectors.handoff_step import Step
 from vllm_ascend_kv.connectors.prompts import api_request_id, lacks_media, prompt_digest
 from vllm_ascend_kv.handoff.claims import ClaimBook, OpenClaim, Stage
@@ -15,7 +16,6 @@ from vllm_ascend_kv.handoff.doors import Leg
 from vllm_ascend_kv.handoff.load import Order
 from vllm_ascend_kv.handoff.messages import Key
 from vllm_ascend_kv.handoff.tickets import Pairing, Ticket
-from vllm_ascend_kv.memory.layout import NULL_BLOCK
 
 if TYPE_CHECKING:
     from vllm_ascend_kv.connectors.handoff_scheduler import Station
@@ -27,12 +27,11 @@ PROXY_PATIENCE_FACTOR = 30
 class DecodeSide:
     """Every method runs under the station's lock."""
 
-    def __init__(self, station: "Station", recompute_failures: bool, cannot_prefill: bool = False) -> None:
-        self._station, self._recompute_failures, self._cannot_prefill = station, recompute_failures, cannot_prefill
+    def __init__(self, station: "Station", recompute_failures: bool) -> None:
+        self._station, self._recompute_failures = station, recompute_failures
         self.book = ClaimBook(station.context, station.fingerprint)
         self._local_hits: dict[str, int] = {}
-        self._loading: dict[str, Any] = {}  # Requests that hold blocks for a load and have not run since.
-        self._stops: dict[str, int] = {}  # Where each unreported load ends.
+        self._loads: dict[str, tuple[Any, int]] = {}  # Each unreported load's request, and the token where it ends.
         self._step = Step()
 
     def add(self, request: Any, leg: Leg) -> None:
@@ -84,40 +83,28 @@ class DecodeSide:
         except ValueError as error:
             self.book.not_found(claim, Failure("bad_message", str(error)))
 
-    def match(self, request: Any, local_hit: int) -> tuple[int | None, bool]:
+    def match(self, request: Any, local_hit: int) -> Match:
         # Never the last token: vLLM would step back one, perhaps into a window block that it never allocated.
         missing = request.num_prompt_tokens - 1 - local_hit
         claim = self.book.get(request.request_id)
         stage = claim.stage if claim and missing > 0 and not compat.skips_external_kv(request) else None
-        if stage is Stage.MISSED and self._cannot_prefill:
-            stage = Stage.FAILED
         if stage in (Stage.SEEKING, Stage.WAITING):
-            return None, False
-        others = [other for other in self._loading.values() if other is not request]
-        if compat.would_block_loads(request, self._station.block_pool, self._station.groups, others):
-            return None, False
+            return WAIT
         if stage is Stage.OFFERED or (stage is Stage.FAILED and not self._recompute_failures):
             self._local_hits[request.request_id] = local_hit
             # vLLM can fail a request only through a load, so a failed claim loads one token and reports an error.
-            return (missing if stage is Stage.OFFERED else 1), True
-        return 0, False
+            return Match(missing if stage is Stage.OFFERED else 1, True)
+        return MISS
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         request_id = request.request_id
         start, claim = self._local_hits.pop(request_id, None), self.book.get(request_id)
         if not external_tokens or start is None or claim is None:
-            self._loading.pop(request_id, None)
             self.book.release(request_id)
             return
-        self._loading[request_id] = request
         tables, stop = blocks.get_block_ids(), start + external_tokens
-        self._stops[request_id] = stop
-        targets = [
-            block
-            for group, table in zip(self._station.groups, tables, strict=True)
-            for block in table[start // group.block_size : -(-stop // group.block_size)]
-            if block != NULL_BLOCK
-        ]
+        self._loads[request_id] = request, stop
+        targets = blocks_between(self._station.groups, tables, start, stop)
         # P has recurrent state for one position only. A withdrawn offer is fine: the workers wait for its return.
         cut = stop < request.num_prompt_tokens - 1 and any(group.recurrent for group in self._station.groups)
         if cut or claim.producer is None or claim.stage not in (Stage.OFFERED, Stage.WAITING):
@@ -140,17 +127,14 @@ class DecodeSide:
             )
         )
 
-    def build(self, output: Any) -> Step:
-        if self._loading:
-            for request_id in output.num_scheduled_tokens:
-                self._loading.pop(request_id, None)
+    def build(self) -> Step:
         step, self._step = self._step, Step()
         return step
 
     def received(self, request_ids: set[str]) -> None:
         for request_id in request_ids:
-            if request := self._loading.get(request_id):
-                compat.restart_if_load_failed(request, self._stops.pop(request_id, 0))
+            if load := self._loads.pop(request_id, None):
+                compat.restart_if_load_failed(*load)
             if (claim := self.book.get(request_id)) and claim.stage is Stage.LOADING:
                 self.book.release(request_id)
 
@@ -159,5 +143,4 @@ class DecodeSide:
             self._step.cancelled_claims.append(claim.id)
         self.book.release(request.request_id)
         self._local_hits.pop(request.request_id, None)
-        self._stops.pop(request.request_id, None)
-        self._loading.pop(request.request_id, None)
+        self._loads.pop(request.request_id, None)

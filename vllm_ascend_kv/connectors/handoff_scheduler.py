@@ -4,18 +4,19 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from vllm_ascend_kv.config import HandoffOptions, log_once
+from vllm_ascend_kv.config import HandoffOptions, StoreOptions, log_once
 from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.connectors.admission import MISS, Admission, Match
 from vllm_ascend_kv.connectors.fingerprint import fingerprint
 from vllm_ascend_kv.connectors.handoff_decode import DecodeSide
 from vllm_ascend_kv.connectors.handoff_prefill import PrefillSide
 from vllm_ascend_kv.connectors.handoff_step import Step, WorkerDescription
+from vllm_ascend_kv.connectors.store_scheduler import StoreScheduler
 from vllm_ascend_kv.handoff import messages
 from vllm_ascend_kv.handoff.callbacks import Callbacks
 from vllm_ascend_kv.handoff.context import Context, Timing, logger
@@ -49,10 +50,12 @@ class Station:
 
 
 class HandoffScheduler:
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, options: HandoffOptions, recorder: Recorder) -> None:
-        config, trust = vllm_config.kv_transfer_config, Trust.from_environment()
-        groups = engine.supported_groups(vllm_config, kv_cache_config)
-        cannot_prefill = engine.cannot_prefill(vllm_config)
+    """Both sides of one scheduler, and a host tier for preempted requests if the workers have made one."""
+
+    def __init__(
+        self, vllm_config: Any, kv_cache_config: Any, admission: Admission, options: HandoffOptions, recorder: Recorder
+    ) -> None:
+        config, trust, groups = vllm_config.kv_transfer_config, Trust.from_environment(), admission.groups
         if config.is_kv_consumer:
             compat.require_load_errors(groups)
         if not trust.enabled:
@@ -64,8 +67,12 @@ class HandoffScheduler:
         context, doors = Context(self._channel.send, timing, recorder), Doors(trust, options.metaservers)
         self._station = Station(self._channel.me, context, trust, doors, Callbacks(timing), identity, groups)
         self._prefill = PrefillSide(self._station)
-        self._decode = DecodeSide(self._station, config.kv_load_failure_policy == "recompute", cannot_prefill)
-        self._in_flight = compat.InFlight(vllm_config)
+        self._decode = DecodeSide(self._station, config.kv_load_failure_policy == "recompute")
+        self._in_flight = admission.in_flight
+        self._swap: StoreScheduler | None = None
+        self._new_swap = lambda: StoreScheduler(
+            vllm_config, kv_cache_config, admission, StoreOptions(), recorder, False
+        )
         self._description: messages.Description | None = None
         self._heard: dict[tuple[str, str], float] = {}  # By the peer's role and address.
         parallel, self._empty_steps = vllm_config.parallel_config, 0
@@ -81,9 +88,12 @@ class HandoffScheduler:
     def bind_block_pool(self, block_pool: Any) -> None:
         self._station.block_pool = block_pool
 
-    def describe_workers(self, workers: Iterable[WorkerDescription]) -> None:
+    def describe_workers(self, workers: list[WorkerDescription]) -> None:
         ranks = tuple(msgspec.msgpack.decode(worker.rank, type=messages.Rank) for worker in workers)
         self._description = messages.Description(ranks)
+        if tiers := [worker.swap for worker in workers if worker.swap]:
+            self._swap = self._new_swap()
+            self._swap.describe_workers(tiers)
 
     def add(self, request: Any) -> None:
         try:
@@ -97,30 +107,50 @@ class HandoffScheduler:
             self._station.context.recorder.record("failures_total", label="bad_params")
             logger.warning("Ignoring the kv_transfer_params of %r: %.300r", request.request_id, str(error))
 
-    def match(self, request: Any, local_hit: int) -> tuple[int | None, bool]:
+    def match(self, request: Any, local_hit: int) -> Match:
+        if self._swap and request.num_preemptions:
+            return self._swap.match(request, local_hit)
         if self._in_flight.must_not_wait(request):
-            return 0, False
+            return MISS
         with self._station.lock:
             return self._decode.match(request, local_hit)
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
+        if self._swap and request.num_preemptions:
+            return self._swap.allocated(request, blocks, external_tokens)
         with self._station.lock:
             self._decode.allocated(request, blocks, external_tokens)
 
+    def swap_out(self, request: Any, tables: tuple[list[int], ...], tokens: int) -> bool:
+        return self._swap is not None and self._swap.swap_out(request, tables, tokens)
+
+    def has_swapped_out(self, request_id: str) -> bool:
+        return self._swap is not None and self._swap.has_swapped_out(request_id)
+
+    def reset(self) -> None:
+        if self._swap:
+            self._swap.reset()
+
     def build(self, output: Any) -> Step:
         with self._station.lock:
-            step = self._decode.build(output)
+            step = self._decode.build()
             self._prefill.build(output, step)
-        self._in_flight.add(output)
         self._empty_steps = 0 if output.total_num_scheduled_tokens else self._empty_steps + 1
         step.idle = self._empty_steps > self._idle_after
+        step.swap = self._swap.build(output) if self._swap else None
         return step
 
-    def received(self, request_ids: set[str]) -> None:
-        with self._station.lock:
-            self._decode.received(request_ids)
+    def receive(self, output: Any) -> None:
+        """`output` is what the workers' connectors report."""
+        if self._swap:
+            self._swap.receive(output)
+        if output.finished_recving:
+            with self._station.lock:
+                self._decode.received(output.finished_recving)
 
-    def finished(self, request: Any) -> tuple[bool, dict[str, Any] | None]:
+    def finished(self, request: Any, tables: Any) -> tuple[bool, dict[str, Any] | None]:
+        if self._swap:
+            self._swap.finished(request, tables)
         with self._station.lock:
             self._decode.finished(request)
             return self._prefill.finished(request)

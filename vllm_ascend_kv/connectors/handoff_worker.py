@@ -10,11 +10,13 @@ from typing import Any
 
 import msgspec
 
-from vllm_ascend_kv.config import HandoffOptions
+from vllm_ascend_kv.config import HandoffOptions, StoreOptions
 from vllm_ascend_kv.connectors import engine
 from vllm_ascend_kv.connectors.base import Completions
 from vllm_ascend_kv.connectors.handoff_follower import Follower
 from vllm_ascend_kv.connectors.handoff_step import Step, WorkerDescription
+from vllm_ascend_kv.connectors.store_step import Reports
+from vllm_ascend_kv.connectors.store_worker import StoreWorker
 from vllm_ascend_kv.handoff import messages
 from vllm_ascend_kv.handoff.announcer import Announcer, Chunk
 from vllm_ascend_kv.handoff.context import Context, Failure, Timing
@@ -30,9 +32,19 @@ IDLE_WAIT_SECONDS = 0.005
 
 
 class HandoffWorker:
+    """One rank's announcer and loader. With `swaps`, it also has a host tier for preempted requests."""
+
     def __init__(
-        self, vllm_config: Any, cache: engine.LocalCache, options: HandoffOptions, recorder: Recorder, layerwise: bool
+        self,
+        vllm_config: Any,
+        cache: engine.LocalCache,
+        options: HandoffOptions,
+        recorder: Recorder,
+        layerwise: bool,
+        swaps: bool = False,
     ) -> None:
+        tier = StoreOptions(host_size=options.host_size)
+        self._swap = StoreWorker(vllm_config, cache, tier, recorder, keyed=False) if swaps else None
         config, trust, host = vllm_config.kv_transfer_config, Trust.from_environment(), engine.host_address(options)
         self._cache, self._recorder, self._trace_file = cache, recorder, options.trace_file
         self._is_first_rank = vllm_config.parallel_config.rank == 0
@@ -59,17 +71,28 @@ class HandoffWorker:
 
     def description(self) -> WorkerDescription:
         rank = messages.Rank(self._channel.me, self._mover.endpoint, self._cache.layout)
-        return WorkerDescription(msgspec.msgpack.encode(rank))
+        return WorkerDescription(msgspec.msgpack.encode(rank), self._swap.description() if self._swap else None)
+
+    def swap_out(self, step: Step) -> None:
+        if self._swap and step.swap:
+            self._swap.swap_out(step.swap)
+
+    def before_forward(self) -> None:
+        if self._swap:
+            self._swap.before_forward()
+
+    def take_reports(self) -> Reports | None:
+        return self._swap.take_reports() if self._swap else None
 
     def begin_step(self, step: Step) -> None:
-        self._idle = step.idle
+        if self._swap and step.swap:
+            self._swap.begin_step(step.swap)
+        self._idle = step.idle and not step.failed_requests
         self._follower.expect(step.chunks)
         self._unreported_loads.update(order.request_id for order in step.orders)
-        if step.released_requests or step.failed_requests:
+        if step.released_requests:
             with self._completions_lock:
                 self._completions.sent.update(step.released_requests)
-                self._completions.received.update(step.failed_requests)
-                self._completions.failed.update(step.failed_requests)
         if step.orders or step.cancelled_claims or step.closed_offers:
             # An earlier step, or vLLM's zeroing, may still be writing to the blocks that a load is to fill.
             self._follower.call(functools.partial(self._apply, step), after_device=bool(step.orders))
@@ -89,6 +112,8 @@ class HandoffWorker:
                 self._completions_lock.wait(IDLE_WAIT_SECONDS)
             completions, self._completions, self._idle = self._completions, Completions(), False
         self._unreported_loads -= completions.received
+        if self._swap:
+            completions.received |= self._swap.take_completions().received
         return completions
 
     def _apply(self, step: Step) -> None:
@@ -144,6 +169,8 @@ class HandoffWorker:
                 file.write("".join(json.dumps({**common, "layer": i, "tokens": n}) + "\n" for i, n in layers))
 
     def close(self) -> None:
+        if self._swap:
+            self._swap.close()
         self._follower.close()
         self._channel.close()
         self._mover.close()

@@ -6,6 +6,7 @@ from typing import Any
 from prometheus_client import Counter, Gauge, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
+from vllm_ascend_kv.engine_info import INFO_METRIC, EngineInfo
 from vllm_ascend_kv.metrics import METRICS, PREFIX, SECONDS_BUCKETS, Samples, merge
 
 _KINDS: dict[str, tuple[type, dict[str, Any]]] = {
@@ -40,8 +41,15 @@ class Stats(KVConnectorStats):
 
 
 class PromMetrics(KVConnectorPromMetrics):
+    """Our series on the API server's /metrics."""
+
     def __init__(
-        self, vllm_config: Any, metric_types: dict[type, type], labelnames: list[str], labelvalues: dict[int, list[Any]]
+        self,
+        vllm_config: Any,
+        metric_types: dict[type, type],
+        labelnames: list[str],
+        labelvalues: dict[int, list[Any]],
+        info: EngineInfo,
     ) -> None:
         super().__init__(vllm_config, metric_types, labelnames, labelvalues)
         for name, metric in METRICS.items():
@@ -52,6 +60,11 @@ class PromMetrics(KVConnectorPromMetrics):
             for engine in labelvalues:
                 for label in metric.initial:
                     self._series(name, label, engine)
+        if INFO_METRIC not in _families:
+            _families[INFO_METRIC] = metric_types[Gauge](
+                INFO_METRIC, "What this engine is.", labelnames=EngineInfo._fields, **_KINDS["gauge"][1]
+            )
+        _families[INFO_METRIC].labels(*info).set(1)
 
     def _series(self, name: str, label: str, engine: int) -> Any:
         return _families[name].labels(*self.per_engine_labelvalues[engine], *([label] if label else []))

@@ -4,19 +4,29 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
-from vllm_ascend_kv.config import convert, store_options
-from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.config import StoreOptions, convert, store_options
+from vllm_ascend_kv.connectors import compat, decode_only, engine
 from vllm_ascend_kv.connectors.base import Connector
 from vllm_ascend_kv.connectors.store_scheduler import StoreScheduler
-from vllm_ascend_kv.connectors.store_step import Reports, Step
 from vllm_ascend_kv.connectors.store_worker import StoreWorker
 from vllm_ascend_kv.memory.layout import Group, Unsupported
 
 
-def storable_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
+def is_keyed(vllm_config: Any, kv_cache_config: Any, options: StoreOptions) -> bool:
+    """False for a cache whose prefixes cannot be reused, in a store that is only there for preempted requests."""
     groups = engine.supported_groups(vllm_config, kv_cache_config)
     if not groups:
         raise Unsupported("this model has no KV cache to store")
+    try:
+        _require_reusable(vllm_config, kv_cache_config, groups)
+    except Unsupported:
+        if options.load or options.save or not decode_only.uses_recompute_scheduler(vllm_config):
+            raise
+        return False
+    return True
+
+
+def _require_reusable(vllm_config: Any, kv_cache_config: Any, groups: list[Group]) -> None:
     if engine.uses_nz(vllm_config):
         raise Unsupported("the store does not support enable_kv_nz, under which the rest of a hit cannot be prefilled")
     if any(group.recurrent for group in groups):
@@ -30,7 +40,6 @@ def storable_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
             raise Unsupported("the store needs --disable-hybrid-kv-cache-manager for chunked local attention")
         if getattr(getattr(vllm_config, "aux_output_config", None), "enabled", False):  # It shortens our hits.
             raise Unsupported("the store needs --disable-hybrid-kv-cache-manager for auxiliary outputs with windows")
-    return groups
 
 
 class AscendKVStoreConnector(Connector):
@@ -42,9 +51,13 @@ class AscendKVStoreConnector(Connector):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = store_options(vllm_config.kv_transfer_config)
+        self.keeps_victims = self._options.restore
         if role == KVConnectorRole.SCHEDULER:
-            groups = storable_groups(vllm_config, kv_cache_config)
-            self._scheduler = StoreScheduler(vllm_config, kv_cache_config, groups, self._options, self._recorder)
+            keyed = is_keyed(vllm_config, kv_cache_config, self._options)
+            admission = self._join_admission(engine.supported_groups(vllm_config, kv_cache_config))
+            self._scheduler = StoreScheduler(
+                vllm_config, kv_cache_config, admission, self._options, self._recorder, keyed
+            )
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
@@ -56,29 +69,12 @@ class AscendKVStoreConnector(Connector):
 
     # The scheduler's calls.
 
-    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._scheduler.block_pool = gpu_block_pool
-
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        tokens = self._scheduler.match(request, num_computed_tokens)
-        return tokens, bool(tokens) and self._options.load_async
-
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
-
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
         pooled = self._scheduler.pooled_tokens(request, num_external_tokens)
         return compat.hit_sources(host=num_external_tokens - pooled, external_unspecified=pooled)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return self._scheduler.build(scheduler_output)
-
     def update_connector_output(self, connector_output: Any) -> None:
-        if connector_output.kv_connector_worker_meta:
-            self._scheduler.receive(connector_output.kv_connector_worker_meta.reports)
-
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        return self._scheduler.finished(request, block_ids), None
+        self._scheduler.receive(connector_output)
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_work
@@ -96,15 +92,10 @@ class AscendKVStoreConnector(Connector):
     # A worker's calls.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        storable_groups(self._vllm_config, self._kv_cache_config)
+        keyed = is_keyed(self._vllm_config, self._kv_cache_config, self._options)
         cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
         self.shutdown()  # A runner that profiles with a small cache registers twice.
-        self._worker = StoreWorker(self._vllm_config, cache, self._options, self._recorder)
-
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
-        super().bind_connector_metadata(connector_metadata)
-        if self._worker:
-            self._worker.begin_step(connector_metadata)
+        self._worker = StoreWorker(self._vllm_config, cache, self._options, self._recorder, keyed)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
@@ -117,11 +108,3 @@ class AscendKVStoreConnector(Connector):
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
         if self._worker and self._options.use_layerwise:
             self._worker.after_layer(layer_name)
-
-    def wait_for_save(self) -> None:
-        if self._worker:
-            self._worker.end_step()
-
-    def build_connector_worker_meta(self) -> Reports | None:
-        reports = self._worker.take_reports() if self._worker else []
-        return Reports(reports) if reports else None

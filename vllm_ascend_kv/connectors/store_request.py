@@ -27,6 +27,7 @@ class Tracked:
         self.local = 0  # The tokens that vLLM's own prefix cache has.
         self.lookup: Lookup | None = None
         self.asked_pool = False
+        self.loads_async = True  # As the latest match told vLLM.
         self.fetched_from: int | None = None  # The first token that comes from the pool.
         self.held: list[Entry] = []  # Fetched for it, or kept since its preemption.
         self.awaited: Entry | None = None

@@ -3,48 +3,63 @@
 A hit is claimed only once its blocks are in the host tier, checked and held, so a load cannot fail.
 """
 
+import logging
 from typing import Any
 
 from vllm_ascend_kv.config import StoreOptions
 from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.connectors.admission import MISS, WAIT, Admission, Match
 from vllm_ascend_kv.connectors.fingerprint import fingerprint
 from vllm_ascend_kv.connectors.store_events import Events
 from vllm_ascend_kv.connectors.store_fetcher import Fetcher
 from vllm_ascend_kv.connectors.store_request import Tracked
 from vllm_ascend_kv.connectors.store_saver import Saver
 from vllm_ascend_kv.connectors.store_step import Step, WorkerDescription
+from vllm_ascend_kv.connectors.store_swap import SwapSpace
 from vllm_ascend_kv.connectors.store_tier import Tier
-from vllm_ascend_kv.memory.layout import NULL_BLOCK, Group
+from vllm_ascend_kv.memory.layout import NULL_BLOCK
 from vllm_ascend_kv.metrics import Recorder
-from vllm_ascend_kv.store.jobs import Copy, Move, Report
+from vllm_ascend_kv.store.jobs import Copy, Move
 from vllm_ascend_kv.store.keys import fresh_epoch
 from vllm_ascend_kv.store.lookup import Finder
 from vllm_ascend_kv.store.objects import Catalog
 from vllm_ascend_kv.store.pool import Pool
 from vllm_ascend_kv.store.settings import pool_settings
 
+logger = logging.getLogger("vllm.ascend_kv")
+
 
 class StoreScheduler:
-    block_pool: Any
+    """Unless it is `keyed`, it finds and saves no prefixes, and only swaps preempted requests out and in."""
 
     def __init__(
-        self, vllm_config: Any, kv_cache_config: Any, groups: list[Group], options: StoreOptions, recorder: Recorder
+        self,
+        vllm_config: Any,
+        kv_cache_config: Any,
+        admission: Admission,
+        options: StoreOptions,
+        recorder: Recorder,
+        keyed: bool = True,
     ) -> None:
-        self._vllm_config, self._groups, self._options, self._recorder = vllm_config, groups, options, recorder
+        self._vllm_config, self._admission, self._options, self._recorder = vllm_config, admission, options, recorder
+        self._groups, self._keyed = admission.groups, keyed
         self._lookahead = compat.draft_lookahead(vllm_config)
-        self._in_flight = compat.InFlight(vllm_config)
+        # With drafts, the accepted state lies in one of several scratch blocks, and only the model runner knows which.
+        has_scratch_states = vllm_config.speculative_config and any(group.recurrent for group in self._groups)
+        self._can_swap = options.restore and not has_scratch_states
         self._hashes_media = engine.hashes_media(vllm_config)
         self.events = Events(vllm_config, kv_cache_config)
         self._fetcher: Fetcher | None = None
         self._epoch = ""
         self._requests: dict[str, Tracked] = {}
-        self._loading: dict[str, Any] = {}  # Requests that hold blocks for our load and have not run yet.
+        self._loaded: set[str] = set()  # Requests that have not run since our load.
         self._running: set[Tracked] = set()
 
     def describe_workers(self, workers: list[WorkerDescription]) -> None:
         options, catalog = self._options, None
         self._tier = Tier(self._groups, workers, self.events)
-        if settings := pool_settings(options):
+        self._swap = SwapSpace(self._tier)
+        if self._keyed and (settings := pool_settings(options)):
             identity = fingerprint(self._vllm_config, options)
             catalog = self._tier.step.catalog = Catalog(identity, [worker.layout for worker in workers])
             if options.load:
@@ -53,7 +68,7 @@ class StoreScheduler:
                 self._fetcher = Fetcher(
                     self._tier, Finder(pool, catalog, options.lookup_seconds), options, self._recorder
                 )
-        self._saver = Saver(self._tier, self.block_pool, catalog, options, self._recorder)
+        self._saver = Saver(self._tier, self._admission.block_pool, catalog, options, self._recorder)
 
     @property
     def has_work(self) -> bool:
@@ -82,7 +97,7 @@ class StoreScheduler:
         """Made on first use, because not all of vllm-ascend's schedulers announce new requests."""
         if request.request_id not in self._requests:
             state = self._requests[request.request_id] = Tracked(request, self._groups, self._lookahead, self._epoch)
-            state.has_keys &= self._hashes_media or not request.mm_features
+            state.has_keys &= self._keyed and (self._hashes_media or not request.mm_features)
         return self._requests[request.request_id]
 
     # Loading.
@@ -91,39 +106,43 @@ class StoreScheduler:
         wanted = self._options.load or (self._options.restore and request.num_preemptions)
         return bool(wanted) and not compat.skips_external_kv(request)
 
-    def match(self, request: Any, local: int) -> int | None:
+    def match(self, request: Any, local: int) -> Match:
         state = self._state(request)
         self._preempted(state)
-        if self._in_flight.must_not_wait(request):
-            return 0
-        if state.saves or (state.awaited and state.awaited.filling):
-            return None
-        if compat.would_block_loads(request, self.block_pool, self._groups, list(self._loading.values())):
-            return None
-        if not state.has_keys or not self._may_load(request):
-            return 0
-        state.local = local
+        may_wait = not self._admission.in_flight.must_not_wait(request)
+        if may_wait and (state.saves or (state.awaited and state.awaited.filling)):
+            return WAIT
+        if (tokens := self._swap.restorable(request, local)) is not None:
+            state.local, state.loads_async = local, may_wait
+            return Match(tokens - local, may_wait) if tokens > local else MISS
+        self._swap.release(request.request_id)
+        if not may_wait or not state.has_keys or not self._may_load(request):
+            return MISS
+        state.local, state.loads_async = local, self._options.load_async
         # A prefill engine supplies the whole prompt, so only what host memory has in full is worth taking from here.
         params = request.kv_transfer_params
         has_supplier = isinstance(params, dict) and params.get("do_remote_prefill") and not request.num_preemptions
         if self._fetcher and not state.asked_pool and not has_supplier and not self._fetcher.ask(state):
-            return None
+            return WAIT
         tokens = state.longest_hit(self._tier.index.get)
         if tokens <= local or (has_supplier and tokens < state.longest_hit(lambda key: True)):
-            return 0
+            return MISS
         state.awaited = next((entry for _, entry in self._tier.entries(state, tokens) if entry.filling), None)
-        return None if state.awaited else tokens - local
+        return WAIT if state.awaited else Match(tokens - local, state.loads_async)
 
     def allocated(self, request: Any, blocks: Any, external: int) -> None:
         state = self._state(request)
         if external:
             tokens, tables = state.local + external, blocks.get_block_ids()
-            found = self._tier.entries(state, tokens)
+            if request.request_id in self._swap:
+                found = self._swap.entries(request, state.local, tokens)
+            else:
+                found = self._tier.entries(state, tokens)
             moves = [Move(entry.key.group, tables[entry.key.group][at], entry.slot) for at, entry in found]
             job = self._tier.ledger.open([entry for _, entry in found])
-            waiter = request.request_id if self._options.load_async else ""
+            waiter = request.request_id if state.loads_async else ""
             self._tier.step.loads.append(Copy(job, [move for move in moves if move.block != NULL_BLOCK], waiter))
-            self._loading[request.request_id] = request
+            self._loaded.add(request.request_id)
             pooled = self.pooled_tokens(request, external)
             self._recorder.record("tokens_total", pooled, "pool")
             self._recorder.record("tokens_total", external - pooled, "host")
@@ -138,6 +157,23 @@ class StoreScheduler:
     def _release(self, state: Tracked) -> None:
         held, state.held, state.awaited = state.held, [], None
         self._tier.index.release(held)
+        self._swap.release(state.request.request_id)
+
+    def swap_out(self, request: Any, tables: tuple[list[int], ...], tokens: int) -> bool:
+        """Keep the KV of a request that is about to be preempted."""
+        if not self._options.restore:
+            return False
+        state = self._state(request)
+        state.stop = tokens
+        if self._can_swap and self._swap.swap_out(state, tables, tokens):
+            return True
+        self._recorder.record("failures_total", label="no_swap_space")
+        reason = "the host tier is full; raise 'host_size'" if self._can_swap else "it has drafts and recurrent state"
+        logger.warning("The KV of the preempted request %r cannot be kept: %s", request.request_id, reason)
+        return False
+
+    def has_swapped_out(self, request_id: str) -> bool:
+        return request_id in self._swap
 
     # Steps.
 
@@ -145,12 +181,14 @@ class StoreScheduler:
         for request_id in output.preempted_req_ids or ():
             if request_id in self._requests:
                 self._preempted(self._requests[request_id])
-        self._in_flight.add(output)
+        for request_id in compat.ended_without_notice(output):
+            self._forget(request_id)
         runs_after_load = []
         for request_id, admitted, blocks, start, stop in compat.scheduled_requests(output):
             if (state := self._requests.get(request_id)) is None:
                 continue
-            if self._loading.pop(request_id, None) is not None:
+            if request_id in self._loaded:
+                self._loaded.remove(request_id)
                 runs_after_load.append(stop - start)
             if admitted and blocks is not None:
                 if state.stop > start and state.request.num_preemptions:
@@ -172,8 +210,10 @@ class StoreScheduler:
         self._recorder.record("host_blocks", len(self._tier.index))
         return step
 
-    def receive(self, reports: list[Report]) -> None:
-        self._tier.ledger.receive(reports)
+    def receive(self, output: Any) -> None:
+        """`output` is what the workers' connectors report."""
+        if output.kv_connector_worker_meta:
+            self._tier.ledger.receive(output.kv_connector_worker_meta.reports)
 
     def _preempted(self, state: Tracked) -> None:
         if state.tables is None:
@@ -191,19 +231,23 @@ class StoreScheduler:
         if state.saves:
             self._saver.leaving.add(state)
 
-    def finished(self, request: Any, tables: Any) -> bool:
+    def finished(self, request: Any, tables: Any) -> tuple[bool, None]:
         """Whether vLLM must keep the blocks. It then keeps stepping too, which a pin alone would not make it do."""
-        self._loading.pop(request.request_id, None)
-        if (state := self._requests.pop(request.request_id, None)) is None:
-            return False
+        if (state := self._requests.get(request.request_id)) is None:
+            return False, None
         if state.tables is not None:
             state.tables = [list(table) for table in tables]
             tokens = min(state.stop, max(request.num_prompt_tokens, request.num_tokens - 1))
             self._saver.save(state, tokens)
             self._saver.count_unsaved(state, tokens)
-        self._stop_running(state)
-        self._release(state)
-        if state.lookup:
-            state.lookup.answer.cancel()
+        self._forget(request.request_id)
         state.delays_free = state.saves > 0  # Never so during a load, since `match` waits for a request's saves.
-        return state.delays_free
+        return state.delays_free, None
+
+    def _forget(self, request_id: str) -> None:
+        self._loaded.discard(request_id)
+        if state := self._requests.pop(request_id, None):
+            self._stop_running(state)
+            self._release(state)
+            if state.lookup:
+                state.lookup.answer.cancel()

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
 
+from vllm_ascend_kv.connectors.base import StepMetadata
 from vllm_ascend_kv.memory.layout import Layout
-from vllm_ascend_kv.store.jobs import Copy, Report, Transfer
+from vllm_ascend_kv.store.jobs import Copy, Move, Report, Transfer
 from vllm_ascend_kv.store.objects import Catalog
 
 
@@ -20,8 +20,9 @@ class WorkerDescription(KVConnectorHandshakeMetadata):
 
 
 @dataclass
-class Step(KVConnectorMetadata):
+class Step(StepMetadata):
     catalog: Catalog | None = None  # In the first step only.
+    swap_outs: list[Move] = field(default_factory=list)  # To copy before this step writes to any block.
     fetches: list[Transfer] = field(default_factory=list)
     loads: list[Copy] = field(default_factory=list)
     saves: list[Copy] = field(default_factory=list)  # They include what this step computes.

@@ -8,7 +8,7 @@ from typing import Any
 from vllm_ascend_kv.config import StoreOptions
 from vllm_ascend_kv.connectors import engine
 from vllm_ascend_kv.connectors.base import Completions
-from vllm_ascend_kv.connectors.store_step import Step, WorkerDescription
+from vllm_ascend_kv.connectors.store_step import Reports, Step, WorkerDescription
 from vllm_ascend_kv.lanes import Lane
 from vllm_ascend_kv.memory.device import Event
 from vllm_ascend_kv.metrics import Recorder
@@ -25,7 +25,11 @@ IDLE_SECONDS = 0.01
 
 
 class StoreWorker:
-    def __init__(self, vllm_config: Any, cache: engine.LocalCache, options: StoreOptions, recorder: Recorder) -> None:
+    """One rank's host tier. Unless it is `keyed`, it only holds preempted requests, and joins no pool."""
+
+    def __init__(
+        self, vllm_config: Any, cache: engine.LocalCache, options: StoreOptions, recorder: Recorder, keyed: bool = True
+    ) -> None:
         self._vllm_config, self._options, self._recorder = vllm_config, options, recorder
         self._layout, self._device = cache.layout, cache.device
         host_bytes = engine.host_bytes(vllm_config, cache.layout, options)
@@ -33,7 +37,7 @@ class StoreWorker:
         self._layers = sorted(self._host.parts, key=in_model_order)
         self._progress = threading.Event()
         self._exchange = None
-        if settings := pool_settings(options):
+        if keyed and (settings := pool_settings(options)):
             rank = cache.tp_rank, vllm_config.parallel_config.tensor_parallel_size
             self._exchange = Exchange(
                 settings,
@@ -72,6 +76,13 @@ class StoreWorker:
         if self._exchange:
             self._exchange.close()
 
+    def swap_out(self, step: Step) -> None:
+        """The model thread has to wait here: vLLM may have given these blocks to other requests of this step."""
+        if step.swap_outs:
+            moves, step.swap_outs = step.swap_outs, []  # A runner may call this twice.
+            self._device.record_event().synchronize()
+            self._host.save(moves, self._layers)
+
     def begin_step(self, step: Step) -> None:
         if step is self._bound:
             return
@@ -100,15 +111,16 @@ class StoreWorker:
     def _start_loads(self, step: Step) -> None:
         # An earlier step may still be writing to blocks that have changed hands.
         event = self._device.record_event()
-        if self._options.load_async:
-            for load in step.loads:
+        for load in step.loads:
+            if load.request_id:
                 self._track_load([self._load(event, load.moves, self._layers)], [load])
+        if not (in_this_step := [load for load in step.loads if not load.request_id]):
             return
-        moves = [move for load in step.loads for move in load.moves]
+        moves = [move for load in in_this_step for move in load.moves]
         late = [name for name in self._layers if name in self._layers_to_load_late(step)]
         self._layer_loads = {"": self._load(event, moves, [name for name in self._layers if name not in late])}
         self._layer_loads |= {name: self._load(event, moves, [name]) for name in late}
-        self._track_load(list(self._layer_loads.values()), step.loads)
+        self._track_load(list(self._layer_loads.values()), in_this_step)
 
     def _track_load(self, futures: list[Future[None]], loads: list[Copy]) -> None:
         started = time.monotonic()
@@ -200,6 +212,6 @@ class StoreWorker:
         completions, self._completions = self._completions, Completions()
         return completions
 
-    def take_reports(self) -> list[Report]:
+    def take_reports(self) -> Reports | None:
         reports, self._reports = self._reports, []
-        return reports
+        return Reports(reports) if reports else None

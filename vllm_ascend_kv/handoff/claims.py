@@ -4,6 +4,7 @@ import enum
 import secrets
 from dataclasses import dataclass, field
 
+from vllm_ascend_kv.engine_info import fingerprint_differences
 from vllm_ascend_kv.handoff.context import Context, Failure, logger
 from vllm_ascend_kv.handoff.messages import Claim, Hello, Key, Offer, Release, State, TransferStatus
 from vllm_ascend_kv.transport.channel import OtherVersion, Peer
@@ -109,20 +110,13 @@ class ClaimBook:
             self._miss(claim)
         elif offer.state is State.GONE:
             self._fail(claim, Failure("offer_gone", offer.reason))
-        elif differences := self._differences(offer.fingerprint):
+        elif differences := fingerprint_differences(offer.fingerprint, self._fingerprint):
             self._fail(claim, Failure("incompatible", differences))
         elif now > claim.since + self._context.timing.patience:
             self._fail(claim, Failure("timeout", f"P is alive, but no load has begun in {now - claim.since:.0f} s"))
         elif offer.attempt > claim.attempt or (offer.attempt == claim.attempt and claim.stage is Stage.WAITING):
             claim.offer, claim.attempt = offer.offer, offer.attempt
             claim.stage = Stage.OFFERED if offer.state is State.ADMITTED else Stage.WAITING
-
-    def _differences(self, theirs: dict[str, str]) -> str:
-        return "; ".join(
-            f"{name} differs: {theirs.get(name)} on P, {self._fingerprint.get(name)} on D"
-            for name in self._fingerprint | theirs
-            if theirs.get(name) != self._fingerprint.get(name)
-        )
 
     def tick(self, now: float) -> None:
         timing = self._context.timing

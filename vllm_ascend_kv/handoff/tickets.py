@@ -16,6 +16,10 @@ from vllm_ascend_kv.trust import Trust
 
 CALLBACK_HOLD_SECONDS = 4.0
 MAX_CLAIMS = 16384
+# In D's `kv_transfer_params`: the proxy completes the answer if vllm-ascend's recompute scheduler ends the request.
+RESUBMITS = "resubmits"
+# Holds all of our proxy's parameters for an engine that might run another connector, which they could kill.
+SEALED = "ascend_kv"
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
 Url = Annotated[str, msgspec.Meta(max_length=2048, pattern=r"^https?://")]

@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import itertools
+import json
 import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ import aiohttp
 import xxhash
 from yarl import URL
 
+from vllm_ascend_kv.engine_info import EngineInfo, fingerprint_differences
 from vllm_ascend_kv.proxy.errors import EngineLost
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class Health(enum.Enum):
     UP = enum.auto()
     CLOSED = enum.auto()  # Starting, stopped or draining. Its open requests end by themselves.
     STUCK = enum.auto()  # Its open requests might never end.
+    MISCONFIGURED = enum.auto()  # It serves, but a hand-off would fail on it or kill it.
 
 
 def parse_engine_url(text: str) -> URL:
@@ -44,12 +47,16 @@ def parse_engine_url(text: str) -> URL:
 
 
 class Engine:
+    """One `vllm serve`, in one role."""
+
     def __init__(self, role: Role, url: URL) -> None:
         self.role = role
         self.url = url
         self.address = str(url).rstrip("/")
         self.health = Health.CLOSED
         self.trouble = "not checked yet"
+        self.info: EngineInfo | None = None  # What it says about itself, if anything.
+        self.hides_connector = False  # It is a vLLM whose statistics are off, so it may run any connector.
         self.load = 0  # Queued tokens on a prefill engine, open sequences on a decode engine.
         self.requests_sent = 0
         self.last_turn = 0
@@ -60,11 +67,23 @@ class Engine:
     def __str__(self) -> str:
         return f"{self.role} engine {self.address}"
 
+    @property
+    def why_no_prefill(self) -> str:
+        return self.info.cannot_prefill if self.info else ""
+
+    def mismatch(self, prefill: "Engine") -> str:
+        """Why this decode engine could not use the other's KV. Empty if it can, or if either does not say."""
+        if not self.info or not prefill.info or self.info.fingerprint == prefill.info.fingerprint:
+            return ""
+        theirs, ours = json.loads(prefill.info.fingerprint), json.loads(self.info.fingerprint)
+        return fingerprint_differences(theirs, ours) if theirs and ours else ""
+
     def set_health(self, health: Health, trouble: str = "") -> None:
         if health is Health.UP and self.health is not Health.UP:
             logger.info("%s is up", self)
         elif health is not Health.UP and trouble != self.trouble:
-            logger.warning("%s is down: %s", self, trouble)
+            state = "gets no requests" if health is Health.MISCONFIGURED else "is down"
+            logger.warning("%s %s: %s", self, state, trouble)
         self.health, self.trouble = health, trouble
         if health is Health.CLOSED:
             self._prefixes.clear()

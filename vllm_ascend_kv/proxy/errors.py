@@ -30,6 +30,10 @@ class ErrorReply(Exception):
         return web.Response(status=self.status, body=self.body, headers=self.headers)
 
 
+class CutShort(Exception):
+    """vllm-ascend's recompute scheduler ended the request for lack of blocks, and reported that as a normal stop."""
+
+
 class EngineLost(Exception):
     """An engine's connection failed, or its health check did."""
 

@@ -2,37 +2,32 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
+from collections.abc import Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
-from vllm_ascend_kv.handoff.tickets import decode_params, no_prefill_params, prefill_params
+from vllm_ascend_kv.handoff.tickets import RESUBMITS, SEALED, decode_params, no_prefill_params, prefill_params
 from vllm_ascend_kv.proxy.callback import Callback
-from vllm_ascend_kv.proxy.engines import Engine, candidates, choose_decode, choose_prefill
-from vllm_ascend_kv.proxy.errors import EngineLost, ErrorReply
+from vllm_ascend_kv.proxy.continuation import Transcript, can_continue
+from vllm_ascend_kv.proxy.engines import Engine, Health, candidates, choose_decode, choose_prefill
+from vllm_ascend_kv.proxy.errors import CutShort, EngineLost, ErrorReply
+from vllm_ascend_kv.proxy.fleet import Fleet
 from vllm_ascend_kv.proxy.pairing import Transfer
 from vllm_ascend_kv.proxy.relay import Relay
 from vllm_ascend_kv.proxy.replies import cached_tokens_of
-from vllm_ascend_kv.proxy.requests import ClientRequest
+from vllm_ascend_kv.proxy.requests import RESPONSES, ClientRequest
 
 logger = logging.getLogger(__name__)
 
 PREFILL_REPLY_SECONDS = 5.0  # How long P's reply may trail D's.
+MAX_FRUITLESS_CUTS = 8  # How often D may cut an answer short without the client getting any further.
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Fleet:
-    prefill: Sequence[Engine]
-    decode: Sequence[Engine]
-
-    @property
-    def engines(self) -> list[Engine]:
-        return [*self.prefill, *self.decode]
-
-
 class LegFailed(Exception):
+    """One engine's part of a request went wrong."""
+
     def __init__(self, engine: Engine, cause: EngineLost | ErrorReply) -> None:
         self.engine = engine
         self.cause = cause
@@ -46,18 +41,20 @@ class LegFailed(Exception):
 
 async def ask_decode_engines(fleet: Fleet, relay: Relay, body: bytes | None) -> None:
     """Relays the first answer that is not a 404: only the engine that made a stored response has it."""
-    error = _no_decode_engine(fleet)
-    for engine in candidates(fleet.decode, ()):
+    error = None
+    for engine in await fleet.answering():
         try:
             return await _start_leg(engine, 1, relay.forward(engine, body))
         except LegFailed as failure:
             error = failure.reply()
             if relay.response is not None or (isinstance(failure.cause, ErrorReply) and error.status != 404):
                 break
-    raise error
+    raise error or _no_decode_engine(fleet)
 
 
 class Exchange:
+    """The attempts at one request."""
+
     def __init__(self, fleet: Fleet, callback: Callback, relay: Relay, request: ClientRequest) -> None:
         self._fleet = fleet
         self._callback = callback
@@ -66,15 +63,21 @@ class Exchange:
         self._failed: set[Engine] = set()
         self._hung_up_once: set[Engine] = set()
         self._prefill: Engine | None = None
-        self._why_no_prefill = "; ".join(f"{engine}: {engine.trouble}" for engine in fleet.prefill if engine.trouble)
+        self._why_no_prefill = ""
         self._may_retry_decode_error = True
+        self._fruitless_cuts = 0
+        stop = request.field("stop")
+        relay.stops_at_recomputed = stop == "recomputed" or (isinstance(stop, list) and "recomputed" in stop)
 
     async def run(self) -> None:
         """Leaves the answer in the relay, or raises `ErrorReply`."""
         error = None
-        while decoders := candidates(self._fleet.decode, self._failed):
+        while decoders := await self._decoders():
+            decode = choose_decode(decoders)
             try:
-                return await self._attempt(choose_decode(decoders))
+                return await self._attempt(decode)
+            except CutShort:
+                await self._resubmit(decode)
             except LegFailed as failure:
                 error = failure.reply()
                 if error.status < 500:
@@ -83,6 +86,28 @@ class Exchange:
                 if self._relay.response is not None or not self._plan_another_attempt(failure):
                     break
         raise error or _no_decode_engine(self._fleet)
+
+    async def _decoders(self) -> list[Engine]:
+        """The engines that may write the answer."""
+        if not self._request.suits_a_handoff:
+            return await self._fleet.self_sufficient(self._failed)
+        decoders = await self._fleet.usable(self._fleet.decode, self._failed)
+        return [engine for engine in decoders if self._fleet.partners(engine, self._failed)] or decoders
+
+    async def _resubmit(self, decode: Engine) -> None:
+        """Start again if the client has seen nothing. Otherwise the next attempt goes on from its last token."""
+        transcript, seen = self._relay.transcript, self._relay.response is not None
+        self._fruitless_cuts = 0 if seen and transcript and transcript.has_advanced else self._fruitless_cuts + 1
+        logger.warning("%s: %s ran out of blocks and of host memory, and ended a request", self._request.route, decode)
+        why = "the decode engine ran out of KV cache blocks, and had no room for this request in host memory"
+        if self._fruitless_cuts > MAX_FRUITLESS_CUTS:
+            raise ErrorReply.saying(503, f"The answer is incomplete: {why}, {self._fruitless_cuts} times.")
+        if not seen:
+            self._relay.transcript = None
+        elif transcript and (request := await transcript.continuation(partial(self._relay.fetch, decode))):
+            self._request, self._relay.path = request, request.route
+        else:
+            raise ErrorReply.saying(503, f"The answer is incomplete: {why}.")
 
     def _plan_another_attempt(self, failure: LegFailed) -> bool:
         engine, cause = failure.engine, failure.cause
@@ -107,14 +132,31 @@ class Exchange:
     async def _attempt(self, decode: Engine) -> None:
         params, self._prefill = None, None
         if self._request.suits_a_handoff:
-            if prefillers := candidates(self._fleet.prefill, self._failed):
+            await self._fleet.usable(self._fleet.prefill, self._failed)
+            if prefillers := self._fleet.partners(decode, self._failed):
                 prefill, tokens = choose_prefill(prefillers, self._request.prompt())
                 if prefill.url != decode.url:
                     self._prefill = prefill
                     return await self._hand_off(prefill, tokens, decode)
             else:
-                params = no_prefill_params(self._why_no_prefill or "every prefill engine is down")
-        await _start_leg(decode, self._request.samples, self._relay.forward(decode, self._request.decode_body(params)))
+                why = self._why_no_prefill or self._fleet.why_no_partner(decode)
+                if decode.why_no_prefill:
+                    raise ErrorReply.saying(503, f"No prefill engine is available ({why}).")
+                params = no_prefill_params(why)
+        await _start_leg(decode, self._request.samples, self._relay.forward(decode, self._decode_body(decode, params)))
+
+    def _decode_body(self, decode: Engine, params: dict[str, Any] | None) -> bytes:
+        """Tells D whether a cut answer would be completed, and asks for the token ids that a stream needs for that."""
+        request, relay, more = self._request, self._relay, {}
+        may_cut = params and decode.info and decode.info.scheduler == "recompute"
+        if may_cut and request.route != RESPONSES and not relay.stops_at_recomputed:  # Or a cut could not be seen.
+            if request.is_on("stream") and relay.response is None:
+                relay.transcript = Transcript(request) if can_continue(request) else None
+            if relay.transcript or not request.is_on("stream"):
+                params = {**(params or {}), RESUBMITS: True}
+        if relay.transcript:
+            more["return_token_ids"] = True
+        return request.decode_body(_for(decode, params), **more)
 
     async def _hand_off(self, prefill: Engine, tokens: int, decode: Engine) -> None:
         for engine in (prefill, decode):
@@ -123,11 +165,12 @@ class Exchange:
             except EngineLost as cause:
                 raise LegFailed(engine, cause) from cause
         transfer = Transfer(prefill, decode, self._request.samples)
-        prefill_body = self._request.prefill_body(prefill_params(self._callback.invitation(transfer, prefill)))
+        invitation = self._callback.invitation(transfer, prefill)
+        prefill_body = self._request.prefill_body(_for(prefill, prefill_params(invitation)))
 
         async def run_decode_leg() -> None:
             await asyncio.sleep(0)  # P's request is written first, because the first token waits for the prefill.
-            body = self._request.decode_body(decode_params(self._callback.invitation(transfer, decode)))
+            body = self._decode_body(decode, decode_params(self._callback.invitation(transfer, decode)))
             await self._relay.forward(decode, body, cached_tokens)
 
         async def cached_tokens() -> int | None:
@@ -162,6 +205,10 @@ class Exchange:
             _warn_of_no_pairing(transfer)
 
 
+def _for(engine: Engine, params: Any) -> Any:
+    return {SEALED: params} if params and engine.hides_connector else params
+
+
 def _start_leg(engine: Engine, load: int, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """The load counts from now, so that a burst of requests spreads out, and until the leg ends in any way."""
 
@@ -187,8 +234,9 @@ def _succeeded(task: asyncio.Task[Any]) -> bool:
 
 
 def _no_decode_engine(fleet: Fleet) -> ErrorReply:
-    troubles = "; ".join(f"{engine.address}: {engine.trouble}" for engine in fleet.decode)
-    return ErrorReply.saying(503, f"No decode engine is available ({troubles}).")
+    troubles = "; ".join(f"{engine.address}: {engine.trouble or engine.why_no_prefill}" for engine in fleet.decode)
+    was_tried = any(engine.health is Health.CLOSED for engine in fleet.decode)
+    return ErrorReply.saying(502 if was_tried else 503, f"No decode engine can serve this request ({troubles}).")
 
 
 def _warn_of_no_pairing(transfer: Transfer) -> None:

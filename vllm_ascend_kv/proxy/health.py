@@ -5,28 +5,52 @@ No probe passes through an engine's step loop, so a long prefill or a deep queue
 
 import asyncio
 import errno
+import itertools
+from collections.abc import Callable
 
 import aiohttp
 
 from vllm_ascend_kv.proxy.engines import Engine, Health
+from vllm_ascend_kv.proxy.identification import identify
 
 PROBE_INTERVAL_SECONDS = 1.0
 SILENCE_SECONDS = 12.0
+# An engine changes only by restarting, but one address may lead to another engine without ever being down.
+PROBES_PER_IDENTIFICATION = 30
 
 # Other failures to connect say nothing about open requests. Running out of descriptors is even our own fault.
 _UNREACHABLE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ETIMEDOUT)
+_REFUSES = "it refuses connections"
 
 
-async def watch(engine: Engine, session: aiohttp.ClientSession) -> None:
-    while True:
+async def watch(engine: Engine, session: aiohttp.ClientSession, identified_anew: Callable[[], None]) -> None:
+    for probe in itertools.count():
+        identified = engine.health in (Health.UP, Health.MISCONFIGURED) and probe % PROBES_PER_IDENTIFICATION
         schedulers = asyncio.gather(*(_scheduler_is_frozen(engine, address) for address in engine.schedulers))
         (health, trouble), frozen = await asyncio.gather(_probe_server(engine, session), schedulers)
         if health is Health.UP and any(frozen):
             health, trouble = Health.STUCK, f"its scheduler was silent for {SILENCE_SECONDS:g} s"
         elif health is not Health.UP:
             engine.schedulers.clear()  # It may come back at other addresses.
-        engine.set_health(health, trouble)
+        if health is not Health.UP:
+            engine.set_health(health, trouble)
+        elif not identified:
+            await check_set_up(engine, session)
+            identified_anew()
         await asyncio.sleep(PROBE_INTERVAL_SECONDS)
+
+
+async def check_set_up(engine: Engine, session: aiohttp.ClientSession) -> None:
+    """An engine is up only once it has said what it is."""
+    try:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            fault = await identify(engine, session)
+    except (aiohttp.ClientError, TimeoutError) as error:
+        if engine.health is Health.CLOSED:
+            refused = getattr(error, "errno", None) == errno.ECONNREFUSED
+            engine.set_health(Health.CLOSED, _REFUSES if refused else f"its /metrics cannot be read: {error!r}")
+        return
+    engine.set_health(Health.MISCONFIGURED if fault else Health.UP, fault)
 
 
 async def _probe_server(engine: Engine, session: aiohttp.ClientSession) -> tuple[Health, str]:
@@ -40,7 +64,7 @@ async def _probe_server(engine: Engine, session: aiohttp.ClientSession) -> tuple
     except aiohttp.ClientConnectorError as error:
         if error.errno in _UNREACHABLE:
             return Health.STUCK, str(error)
-        return Health.CLOSED, "it refuses connections" if error.errno == errno.ECONNREFUSED else str(error)
+        return Health.CLOSED, _REFUSES if error.errno == errno.ECONNREFUSED else str(error)
     except aiohttp.ClientError as error:
         return Health.CLOSED, f"{type(error).__name__}: {error}"
     if response.status == 200:

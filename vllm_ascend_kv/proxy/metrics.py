@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from vllm_ascend_kv.proxy.callback import Callback
 from vllm_ascend_kv.proxy.engines import Health
-from vllm_ascend_kv.proxy.exchange import Fleet
+from vllm_ascend_kv.proxy.fleet import Fleet
 
 PREFIX = "ascend_kv_proxy_"
 

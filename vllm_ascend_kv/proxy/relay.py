@@ -8,8 +8,9 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from vllm_ascend_kv.proxy import replies
+from vllm_ascend_kv.proxy.continuation import Transcript
 from vllm_ascend_kv.proxy.engines import Engine
-from vllm_ascend_kv.proxy.errors import ErrorReply
+from vllm_ascend_kv.proxy.errors import CutShort, ErrorReply
 
 # These describe one connection or one encoding of the body. All others pass, in both directions.
 _OWN_HEADERS = {
@@ -37,19 +38,24 @@ async def _as_reported() -> None:
 
 
 class Relay:
+    """One client request's connection, and its exchanges with engines."""
+
     def __init__(self, session: aiohttp.ClientSession, request: web.Request) -> None:
         self.response: web.StreamResponse | None = None  # Once set, there is no going back to another engine.
         self.answered_at = 0.0
+        self.path = request.rel_url.raw_path_qs  # Where engines are asked.
+        self.transcript: Transcript | None = None  # Set if the stream may have to be continued.
+        self.stops_at_recomputed = False  # The client chose that word as a stop string, so it means no cut.
         self._session = session
         self._request = request
         self._headers = _forwarded(request.headers)
         self._headers["Content-Type"] = "application/json"
 
-    async def fetch(self, engine: Engine, body: bytes) -> bytes:
+    async def fetch(self, engine: Engine, body: bytes, path: str | None = None) -> bytes:
         """Returns the engine's answer, which the client does not see."""
         headers = self._headers.copy()
         headers.popall("X-Data-Parallel-Rank", None)  # It names a rank of the engine that answers.
-        async with engine.leg(), await self._send(engine, body, headers) as answer:
+        async with engine.leg(), await self._send(engine, body, headers, path) as answer:
             return await answer.read()
 
     async def forward(self, engine: Engine, body: bytes | None, cached_tokens: CachedTokens = _as_reported) -> None:
@@ -59,6 +65,8 @@ class Relay:
                 await self._forward_stream(answer, cached_tokens)
                 return
             document = await answer.read()
+        if replies.is_cut_short(document) and not self.stops_at_recomputed:
+            raise CutShort
         self.response = response = web.Response(status=answer.status, headers=_forwarded(answer.headers))
         if replies.needs_editing(document):
             cached = await cached_tokens() if replies.reports_cached_tokens(document) else None
@@ -72,8 +80,10 @@ class Relay:
         await self._write(self.response, replies.error_event(self._request.path, error))
         return self.response
 
-    async def _send(self, engine: Engine, body: bytes | None, headers: CIMultiDict[str]) -> aiohttp.ClientResponse:
-        url = engine.address + self._request.rel_url.raw_path_qs
+    async def _send(
+        self, engine: Engine, body: bytes | None, headers: CIMultiDict[str], path: str | None = None
+    ) -> aiohttp.ClientResponse:
+        url = engine.address + (path or self.path)
         answer = await self._session.request(
             self._request.method, url, data=body, headers=headers, allow_redirects=False
         )
@@ -85,16 +95,19 @@ class Relay:
     async def _forward_stream(self, answer: aiohttp.ClientResponse, cached_tokens: CachedTokens) -> None:
         held = b""
         async for events in replies.whole_events(answer.content):
-            if self.response is None:
-                if not replies.starts_the_answer(events):
-                    held += events
-                    continue
+            events, cut = (events, b"") if self.stops_at_recomputed else replies.split_before_cut(events)
+            if self.response is None and replies.starts_the_answer(events):
                 self.response = _EventStream(status=answer.status, headers=_forwarded(answer.headers))
                 self.answered_at = time.monotonic()
                 events = held + events
-            if replies.needs_editing(events):
-                events = await self._edited(self.response, events, cached_tokens)
-            await self._write(self.response, events)
+            if self.response is None:
+                held += events
+            elif events:
+                if replies.needs_editing(events):
+                    events = await self._edited(self.response, events, cached_tokens)
+                await self._write_answer(self.response, events)
+            if cut:
+                raise CutShort  # vLLM may have merged the last tokens into that event. They are made again.
         if self.response is None:
             raise ErrorReply.saying(502, "The engine ended its stream without an answer.")
 
@@ -103,8 +116,11 @@ class Relay:
         tokens, report = replies.split_before_cached_tokens(events)
         if not report:
             return replies.edit_events(tokens, None)
-        await self._write(response, replies.edit_events(tokens, None))
+        await self._write_answer(response, replies.edit_events(tokens, None))
         return replies.edit_events(report, await cached_tokens())
+
+    async def _write_answer(self, response: web.StreamResponse, events: bytes) -> None:
+        await self._write(response, self.transcript.record(events) if self.transcript else events)
 
     async def _write(self, response: web.StreamResponse, data: bytes) -> None:
         try:

@@ -13,6 +13,7 @@ EVENT_END = b"\n\n"
 
 # Quotes inside a JSON string are escaped, so generated text cannot look like these.
 _CACHED_TOKENS = b'"cached_tokens":'
+_RECOMPUTED = b'"stop_reason":"recomputed"'
 _PARAMS = f'"{PARAMS}":'.encode()
 _USAGE_DETAILS = ("prompt_tokens_details", "input_tokens_details")
 _OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
@@ -61,15 +62,28 @@ def error_event(route: str, error: ErrorReply) -> bytes:
     return b"data: " + msgspec.json.encode(document) + EVENT_END + b"data: [DONE]" + EVENT_END
 
 
+def split_before_cut(events: bytes) -> tuple[bytes, bytes]:
+    """Cuts ahead of the event with which the recompute scheduler ends a request."""
+    return _split_before(events, _RECOMPUTED)
+
+
+def is_cut_short(document: bytes) -> bool:
+    return _RECOMPUTED in document
+
+
 def reports_cached_tokens(data: bytes) -> bool:
     return _CACHED_TOKENS in data
 
 
 def split_before_cached_tokens(events: bytes) -> tuple[bytes, bytes]:
     """Cuts ahead of the first event that reports cached tokens."""
-    if not reports_cached_tokens(events):
+    return _split_before(events, _CACHED_TOKENS)
+
+
+def _split_before(events: bytes, marker: bytes) -> tuple[bytes, bytes]:
+    if marker not in events:
         return events, b""
-    earlier, end, _ = events[: events.index(_CACHED_TOKENS)].rpartition(EVENT_END)
+    earlier, end, _ = events[: events.index(marker)].rpartition(EVENT_END)
     return earlier + end, events[len(earlier + end) :]
 
 

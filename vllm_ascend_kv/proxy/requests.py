@@ -42,6 +42,20 @@ class ClientRequest:
         self.continues_a_response = route == RESPONSES and self._is_given("previous_response_id")
         self.suits_a_handoff = samples is not None and not self._needs_one_engine()
 
+    def field(self, name: str) -> Any:
+        """The decoded value, or None. It is also None if it is nested too deeply to decode."""
+        try:
+            return msgspec.json.decode(self._raw(name))
+        except (ValueError, RecursionError):
+            return None
+
+    def has(self, name: str) -> bool:
+        """Also true for a null."""
+        return name in self._fields
+
+    def names(self) -> list[str]:
+        return [name for name in self._fields if self._is_given(name)]
+
     def prompt(self) -> bytes:
         """Bytes that begin alike when the prompts' tokens do."""
         return b"".join(self._fields.get(name, b"") for name in _PROMPT_PARTS)
@@ -50,15 +64,15 @@ class ClientRequest:
         fields = {name: value for name, value in self._fields.items() if name not in _DECODE_ONLY}
         return msgspec.json.encode({**fields, **_ONE_TOKEN[self.route], "stream": False, PARAMS: params})
 
-    def decode_body(self, params: dict[str, Any] | None) -> bytes:
-        return msgspec.json.encode({**self._fields, PARAMS: params} if params else self._fields)
+    def decode_body(self, params: dict[str, Any] | None, **more: Any) -> bytes:
+        return msgspec.json.encode({**self._fields, **more, **({PARAMS: params} if params else {})})
 
     def _needs_one_engine(self) -> bool:
         return (
-            self._is_on("use_beam_search")  # Every step is a new engine request.
-            or self._is_on("echo")  # Log-probabilities of the prompt come only from computing it.
+            self.is_on("use_beam_search")  # Every step is a new engine request.
+            or self.is_on("echo")  # Log-probabilities of the prompt come only from computing it.
             or self._is_given("prompt_logprobs")
-            or self._is_on("background")
+            or self.is_on("background")
             or self.continues_a_response
             or (self.route == RESPONSES and self._has_server_tools())
         )
@@ -67,7 +81,7 @@ class ClientRequest:
         """An engine that runs tools itself makes further prompts, which P never sees."""
         try:
             tools = msgspec.json.decode(self._raw("tools"), type=list[dict[str, msgspec.Raw]] | None)
-        except ValueError:
+        except (ValueError, RecursionError):
             return True
         return any(bytes(tool.get("type", b"")) != b'"function"' for tool in tools or ())
 
@@ -87,6 +101,6 @@ class ClientRequest:
     def _is_given(self, name: str) -> bool:
         return self._raw(name) != b"null"
 
-    def _is_on(self, name: str) -> bool:
+    def is_on(self, name: str) -> bool:
         """vLLM also takes 1, "yes" and more for true, so whatever is not plainly off counts as on."""
         return self._raw(name) not in (b"null", b"false", b"0")

@@ -19,7 +19,8 @@ from vllm_ascend_kv.proxy import health
 from vllm_ascend_kv.proxy.callback import BACKLOG, Callback
 from vllm_ascend_kv.proxy.engines import Engine, Health
 from vllm_ascend_kv.proxy.errors import ErrorReply
-from vllm_ascend_kv.proxy.exchange import Exchange, Fleet, ask_decode_engines
+from vllm_ascend_kv.proxy.exchange import Exchange, ask_decode_engines
+from vllm_ascend_kv.proxy.fleet import Fleet
 from vllm_ascend_kv.proxy.metrics import Metrics
 from vllm_ascend_kv.proxy.relay import ClientLeft, Relay
 from vllm_ascend_kv.proxy.requests import CHAT, COMPLETIONS, RESPONSES, ClientRequest
@@ -49,6 +50,7 @@ class Proxy:
         self.fleet = Fleet(
             prefill=[Engine("prefill", url) for url in dict.fromkeys(settings.prefill)],
             decode=[Engine("decode", url) for url in dict.fromkeys(settings.decode)],
+            session=session,
         )
         self.callback = Callback(trust, settings.callback_host, settings.callback_port)
         self.open_requests = 0
@@ -108,7 +110,7 @@ class Proxy:
     async def _health(self, request: web.Request) -> web.Response:
         pools = {"prefill": self.fleet.prefill, "decode": self.fleet.decode}
         ready = not self.draining and all(any(e.health is Health.UP for e in pool) for pool in pools.values())
-        report = {role: {engine.address: engine.trouble or "up" for engine in pool} for role, pool in pools.items()}
+        report = {role: {engine.address: self.fleet.state(engine) for engine in pool} for role, pool in pools.items()}
         return web.json_response(report, status=200 if ready else 503)
 
     async def _export_metrics(self, request: web.Request) -> web.Response:
@@ -130,7 +132,7 @@ async def running(settings: Settings, trust: Trust) -> AsyncIterator[str]:
         stack.push_async_callback(proxy.callback.stop)
         await proxy.callback.start(proxy.fleet.engines)
         for engine in proxy.fleet.engines:
-            stack.callback(asyncio.create_task(health.watch(engine, session)).cancel)
+            stack.callback(asyncio.create_task(health.watch(engine, session, proxy.fleet.report_mismatches)).cancel)
         runner = web.AppRunner(proxy.app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

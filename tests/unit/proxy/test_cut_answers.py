@@ -1,0 +1,124 @@
+"""The proxy never passes on an answer that vllm-ascend's recompute scheduler has cut short."""
+
+import json
+
+import pytest
+from aiohttp import web
+
+from tests.support.stub_deployment import deployment, documents, in_event_loop
+from tests.support.stub_engine import DONE, event, metrics_of
+from vllm_ascend_kv.engine_info import EngineInfo
+from vllm_ascend_kv.proxy.exchange import MAX_FRUITLESS_CUTS
+
+METRICS = [
+    metrics_of(EngineInfo("handoff", "kv_producer")),
+    metrics_of(EngineInfo("handoff", "kv_consumer", scheduler="recompute")),
+]
+CHAT = "/v1/chat/completions"
+MESSAGES = [{"role": "user", "content": "hello"}]
+PROMPT = [1, 2, 3]
+
+
+def counting(cut_after, tail="9", first_delta="content"):
+    """A model whose next token is its context's length. It is cut short after so many tokens, each time."""
+
+    async def behaviour(engine, call):
+        if call.request.path == "/detokenize":
+            return web.json_response({"prompt": tail})
+        is_chat, body = call.request.path == CHAT, call.body
+        prompt = body["prompt"] if isinstance(body["prompt"], list) else PROMPT
+        tokens = range(len(prompt), len(prompt) + min(body["max_tokens"], cut_after))
+        cut = len(tokens) < body["max_tokens"]
+        ending = {"finish_reason": "stop" if cut else "length", "stop_reason": "recomputed" if cut else None}
+        call.body = {**body, "prompt": str(body["prompt"])}
+        await engine.meet(call)
+        call.body = body
+        if not body.get("stream"):
+            return web.Response(body=json.dumps({"choices": [ending]}, separators=(",", ":")))
+        stream, heading = await call.open_stream(), {"id": f"id-{len(engine.calls)}", "object": call.request.path}
+        for token in (*tokens, None):
+            text = "" if token is None else f"{token} "
+            choice = {"delta": {first_delta: text}} if is_chat else {"text": text}
+            if body.get("return_token_ids"):
+                choice |= {"token_ids": [token] if text else [], "prompt_token_ids": prompt}
+            await stream.write(event({**heading, "choices": [{**choice, **({} if text else ending)}]}))
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(tokens)}
+        await stream.write(event({**heading, "choices": [], "usage": usage}) + DONE)
+        return stream
+
+    return behaviour
+
+
+def with_behaviour(site, behaviour):
+    async def prefill(engine, call):
+        call.body = {**call.body, "prompt": str(call.body["prompt"])}
+        return await type(engine).answer(engine, call)
+
+    site.prefill[0].behaviour, site.decode[0].behaviour = prefill, behaviour
+
+
+def text_of(events):
+    choices = [choice for each in events for choice in each.get("choices", ())]
+    return "".join(choice["delta"].get("content", "") if "delta" in choice else choice["text"] for choice in choices)
+
+
+@pytest.mark.parametrize(("route", "fields"), [("/v1/completions", {}), (CHAT, {"messages": MESSAGES})])
+@in_event_loop
+async def test_a_stream_goes_on_from_its_last_token(route, fields):
+    async with deployment(metrics=METRICS) as site:
+        with_behaviour(site, counting(cut_after=2))
+        _, answer = await site.post(route, stream=True, max_tokens=23, min_tokens=3, temperature=0.5, **fields)
+        events = documents(answer)
+        assert text_of(events) == "".join(f"{token} " for token in range(3, 26))
+        assert {(each["id"], each["object"]) for each in events} == {("id-1", route)}
+        assert all(("delta" in each["choices"][0]) == (route == CHAT) for each in events[:-1])
+        assert events[-1]["usage"] == {"prompt_tokens": 3, "completion_tokens": 23}
+        assert answer.count(b"finish_reason") == answer.count(b"[DONE]") == 1
+        assert b"recomputed" not in answer and b"token_ids" not in answer
+        second = site.decode[0].calls[2]
+        assert second.params["resubmits"] and site.prefill[0].calls[1].body["prompt"] == "[1, 2, 3, 3, 4]"
+        assert [second.body[name] for name in ("max_tokens", "min_tokens", "temperature")] == [21, 1, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("fields", "model", "invited"),
+    [
+        ({"seed": 1}, {}, False),
+        ({"stop": ["x"]}, {}, False),
+        ({"presence_penalty": 0.5}, {}, False),
+        ({"tools": [{"type": "function"}]}, {}, False),
+        ({"logprobs": True}, {}, False),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, {}, False),
+        ({}, {"tail": "\ufffd"}, True),
+        ({}, {"first_delta": "reasoning"}, True),
+    ],
+    ids=str,
+)
+@in_event_loop
+async def test_a_stream_that_could_go_on_differently_ends_with_an_error(fields, model, invited):
+    async with deployment(metrics=METRICS) as site:
+        with_behaviour(site, counting(cut_after=2, **model))
+        _, answer = await site.post(CHAT, stream=True, max_tokens=9, **{"messages": MESSAGES, **fields})
+        assert "The answer is incomplete" in documents(answer)[-1]["error"]["message"]
+        assert b"finish_reason" not in answer and len(site.prefill[0].calls) == 1
+        assert site.decode[0].calls[0].params.get("resubmits", False) == invited
+
+
+@in_event_loop
+async def test_an_answer_that_the_client_has_not_seen_starts_again_a_few_times():
+    async with deployment(metrics=METRICS) as site:
+        (d,) = site.decode
+        with_behaviour(site, lambda engine, call: counting(2 if len(d.calls) < 3 else 9)(engine, call))
+        assert (await site.complete(max_tokens=9, seed=1))["choices"][0]["finish_reason"] == "length"
+        assert len(site.prefill[0].calls) == 3
+        status, answer = await site.post(max_tokens=10)
+        assert status == 503 and b"incomplete" in answer and len(d.calls) == 3 + MAX_FRUITLESS_CUTS + 1
+
+
+@in_event_loop
+async def test_d_may_not_cut_where_the_proxy_could_not_tell():
+    async with deployment(metrics=METRICS) as site:
+        with_behaviour(site, counting(cut_after=2))
+        assert (await site.complete(max_tokens=9, stop="recomputed"))["choices"][0]["stop_reason"] == "recomputed"
+        await site.complete("/v1/responses", max_tokens=1)
+        assert ["resubmits" in call.params for call in site.decode[0].calls] == [False, False]

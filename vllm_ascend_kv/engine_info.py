@@ -1,0 +1,24 @@
+"""What an engine says about itself: the labels of one series on its /metrics, which `ascend-kv proxy` reads."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+INFO_METRIC = "ascend_kv_engine_info"
+
+
+class EngineInfo(NamedTuple):
+    """One connector of an engine."""
+
+    connector: str  # "handoff" or "store".
+    role: str
+    fingerprint: str = "{}"  # JSON. Empty if it is not known.
+    cannot_prefill: str = ""  # The reason, if so.
+    scheduler: str = ""  # "recompute" for vllm-ascend's scheduler of that name.
+
+
+def fingerprint_differences(on_prefill: Mapping[str, str], on_decode: Mapping[str, str]) -> str:
+    return "; ".join(
+        f"{name} differs: {on_prefill.get(name)} on P, {on_decode.get(name)} on D"
+        for name in {**on_decode, **on_prefill}
+        if on_prefill.get(name) != on_decode.get(name)
+    )

@@ -1,0 +1,143 @@
+"""Continues a stream that vllm-ascend's recompute scheduler has cut short.
+
+1. D is asked for token ids, and a `Transcript` notes them as the stream passes.
+2. After a cut, the prompt's ids and the answer's so far become the prompt of a new completion, which P prefills.
+3. That completion's events are rewritten to look like more of the first stream.
+
+Text is never tokenised again, since that can give other tokens.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from vllm_ascend_kv.proxy.errors import EngineLost, ErrorReply
+from vllm_ascend_kv.proxy.requests import CHAT, COMPLETIONS, ClientRequest
+
+DEFAULT_COMPLETION_TOKENS = 16
+MAX_CHARACTER_BYTES = 4
+
+# These mean the same whether a token is part of the prompt or of the answer, so the continuation inherits them.
+_INHERITED = {
+    *("model", "stream", "stream_options", "user", "priority", "cache_salt", "temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "logit_bias", "allowed_token_ids", "ignore_eos", "stop_token_ids", "skip_special_tokens"),
+    *("spaces_between_special_tokens", "include_stop_str_in_output", "return_tokens_as_token_ids"),
+}
+# These are used up once the prompt is tokens, or are worked out anew.
+_REPLACED = {
+    *("prompt", "messages", "add_special_tokens", "add_generation_prompt", "continue_final_message", "chat_template"),
+    *("chat_template_kwargs", "truncate_prompt_tokens", "request_id", "return_token_ids"),
+    *("max_tokens", "max_completion_tokens", "min_tokens"),
+}
+
+
+def can_continue(request: ClientRequest) -> bool:
+    """Any other field, such as a penalty, a stop string or a grammar, may remember the answer so far."""
+    for name in set(request.names()) - _INHERITED - _REPLACED:
+        value = request.field(name)
+        is_off = name != "seed" and value in (0, "", [], {})
+        is_unused = (name, value) == ("n", 1) or (name == "seed" and request.field("temperature") == 0)
+        if not (is_off or is_unused or (name == "logprobs" and request.route == COMPLETIONS)):
+            return False
+    if request.route == CHAT:
+        return _is_all_text(request.field("messages"))
+    prompt = request.field("prompt")
+    return isinstance(prompt, str) or (
+        isinstance(prompt, list) and (len(prompt) == 1 or all(isinstance(t, int) for t in prompt[:1]))
+    )
+
+
+def _is_all_text(messages: Any) -> bool:
+    """Token ids do not carry a prompt's media."""
+    try:
+        contents = [message.get("content") or "" for message in messages]
+        return all(isinstance(parts, str) or all(part["type"] == "text" for part in parts) for parts in contents)
+    except (AttributeError, KeyError, TypeError):
+        return False
+
+
+class Transcript:
+    """The tokens of one stream, as far as the client has them."""
+
+    def __init__(self, request: ClientRequest) -> None:
+        self._request = request
+        self._wants_ids = request.is_on("return_token_ids")
+        self._prompt: list[int] = []
+        self._answer: list[int] = []
+        self._characters = 0
+        self._heading: dict[str, Any] = {}  # What names the stream in each of its events.
+        self._is_whole = True  # Every token is known.
+        self._in_content = True  # False while a chat model reasons, which only the chat route can tell apart.
+        self._resumed_at: tuple[int, int] | None = None  # In tokens and characters of the answer.
+
+    @property
+    def has_advanced(self) -> bool:
+        return len(self._answer) > (self._resumed_at or (0,))[0]
+
+    def record(self, events: bytes) -> bytes:
+        """Notes the events' tokens, and returns the events as the client should see them."""
+        return b"\n".join(
+            b"data: " + msgspec.json.encode(self._record(msgspec.json.decode(line.removeprefix(b"data:"))))
+            if line.startswith(b"data: {")
+            else line
+            for line in events.split(b"\n")
+        )
+
+    def _record(self, event: dict[str, Any]) -> dict[str, Any]:
+        if "choices" not in event:
+            return event
+        self._heading = self._heading or {name: event[name] for name in ("id", "object", "created") if name in event}
+        for part in (event, *event["choices"]):
+            self._prompt = self._prompt or part.get("prompt_token_ids") or []
+            if "prompt_token_ids" in part and (self._resumed_at or not self._wants_ids):
+                del part["prompt_token_ids"]
+        if self._resumed_at:
+            self._disguise(event, *self._resumed_at)
+        for choice in event["choices"]:
+            delta, tokens = choice.get("delta") or {}, choice.get("token_ids") or []
+            text = choice.get("text") or delta.get("content") or ""
+            self._is_whole &= bool(tokens) or not text
+            if tokens and delta and (text or any(delta.values())):
+                self._in_content = bool(text)
+            self._answer += tokens
+            self._characters += len(text)
+            if not self._wants_ids:
+                choice.pop("token_ids", None)
+        return event
+
+    def _disguise(self, event: dict[str, Any], tokens: int, characters: int) -> None:
+        """Makes an event of the continuation one of the first stream."""
+        event.update(self._heading)
+        for choice in event["choices"]:
+            if self._request.route == CHAT:
+                choice["delta"] = {"content": choice.pop("text")}
+            elif choice.get("logprobs"):
+                choice["logprobs"]["text_offset"] = [at + characters for at in choice["logprobs"]["text_offset"]]
+        if usage := event.get("usage"):
+            usage["prompt_tokens"] -= tokens
+            usage["completion_tokens"] += tokens
+            if details := usage.get("prompt_tokens_details"):
+                details["cached_tokens"] = min(details.get("cached_tokens") or 0, usage["prompt_tokens"])
+
+    async def continuation(self, ask: Callable[[bytes, str], Awaitable[bytes]]) -> ClientRequest | None:
+        """The request for the rest of the answer, or None if it could differ. `ask` posts to a route of an engine."""
+        if not (self._is_whole and self._prompt and self._characters and self._in_content):
+            return None
+        request, done = self._request, len(self._answer)
+        try:
+            tail = {"model": request.field("model"), "tokens": self._answer[-MAX_CHARACTER_BYTES:]}
+            if msgspec.json.decode(await ask(msgspec.json.encode(tail), "/detokenize"))["prompt"].endswith("\ufffd"):
+                return None  # The cut is inside a character, which the continuation would garble.
+        except (EngineLost, ErrorReply, ValueError, KeyError):
+            return None
+        names = request.names()
+        body = {name: request.field(name) for name in names if name in _INHERITED}
+        limit = request.field("max_completion_tokens") or request.field("max_tokens")
+        if request.route == COMPLETIONS:
+            body["logprobs"] = request.field("logprobs")
+            limit = limit if request.has("max_tokens") else DEFAULT_COMPLETION_TOKENS
+        body["max_tokens"] = int(float(limit)) - done if limit else None
+        body["min_tokens"] = max(0, int(float(request.field("min_tokens") or 0)) - done)
+        self._resumed_at = done, self._characters
+        return ClientRequest(COMPLETIONS, msgspec.json.encode({**body, "prompt": self._prompt + self._answer}))
