@@ -3,13 +3,21 @@ BIN := .venv/bin
 OLD_VLLM := .venv/vllm-0.23
 MOONCAKE := mooncake-transfer-engine-non-cuda==0.3.13.post1
 TEST_TOOLS := hypothesis pytest pytest-timeout
-DEV_TOOLS := $(TEST_TOOLS) matplotlib mypy pybind11 ruff setuptools vllm-router==0.1.17
+DEV_TOOLS := $(TEST_TOOLS) matplotlib mypy ruff vllm-router==0.1.17
 
 .PHONY: setup demo lint test-quick test test-full libraries
 
-setup: libraries .venv/.built .venv/.old-vllm .venv/.acl .venv/.ascend
+# Runs the tests that the markers $(1) select. A process has one vLLM, and has the emulated NPU or has not.
+define run_tests
+	$(BIN)/pytest -q -m "$(1)" --durations=10
+	$(BIN)/pytest -q -m "$(1)" --emulated
+	$(OLD_VLLM)/bin/python -m pytest -q -m "both_vllms and $(1)"
+	$(OLD_VLLM)/bin/python -m pytest -q -m "both_vllms and $(1)" --emulated
+endef
 
-demo: setup
+setup: libraries .venv/.built .venv/.tools .venv/.old-vllm .venv/.acl .venv/.ascend
+
+demo: libraries .venv/.built
 	$(BIN)/ascend-kv demo
 
 lint: setup
@@ -19,16 +27,13 @@ lint: setup
 
 test-quick: setup
 	$(BIN)/pytest -q tests/unit -m "not full and not npu"
+	$(BIN)/pytest -q tests/unit -m "not full and not npu" --emulated
 
 test: lint
-	$(BIN)/pytest -q -m "not full and not npu" --durations=10
-	$(OLD_VLLM)/bin/python -m pytest -q -m "both_vllms and not full and not npu"
-	$(BIN)/pytest -q --emulated -m "not full and not npu"
-	$(OLD_VLLM)/bin/python -m pytest -q --emulated -m "both_vllms and not full and not npu"
+	$(call run_tests,not full and not npu)
 
 test-full: lint
-	$(BIN)/pytest -q -m "not npu"
-	$(OLD_VLLM)/bin/python -m pytest -q -m "both_vllms and not npu"
+	$(call run_tests,not npu)
 
 libraries:
 	@sh scripts/system_libraries.sh
@@ -38,14 +43,18 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 .venv/.vllm: Makefile pyproject.toml scripts/install_vllm.py | $(BIN)/uv
-	$(BIN)/python scripts/install_vllm.py .venv 0.35.0 $(MOONCAKE) $(DEV_TOOLS) --editable .
+	$(BIN)/python scripts/install_vllm.py .venv 0.35.0 $(MOONCAKE) pybind11 setuptools --editable .
+	@touch $@
+
+.venv/.tools: .venv/.vllm
+	$(BIN)/python scripts/install_vllm.py .venv 0.35.0 $(DEV_TOOLS)
 	@touch $@
 
 .venv/.old-vllm: .venv/.vllm
 	$(BIN)/python scripts/install_vllm.py $(OLD_VLLM) 0.23.0 transformers==5.5.4 $(MOONCAKE) $(TEST_TOOLS) --editable .
 	@touch $@
 
-.venv/.built: .venv/.old-vllm setup.py $(wildcard csrc/*)
+.venv/.built: .venv/.vllm setup.py $(wildcard csrc/*)
 	ASCEND_KV_WERROR=1 $(BIN)/python setup.py --quiet build_ext --inplace --force
 	@touch $@
 

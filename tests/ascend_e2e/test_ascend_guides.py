@@ -16,14 +16,13 @@ from tests.support.ascend import (
     assert_grows,
     assert_hands_off,
     assert_loaded_and_right,
-    assert_right,
     deployment,
     engine,
     fresh,
     lone,
 )
 from tests.support.device_faults import faults
-from tests.support.engines import assert_same_answer, complete, free_port
+from tests.support.engines import assert_same_answer, free_port
 from tests.support.evidence import assert_drained, handoff_config, loaded_tokens
 from tests.support.metaserver import Metaserver
 from tests.support.vllm_router import vllm_router
@@ -70,27 +69,28 @@ def test_other_routers(deployed, door):
 
 
 def stream_chat(url, tokens):
-    """The chunks of a streamed chat, joined into the form that `complete` returns, and the reason for its end."""
+    """The chunks of a streamed chat, joined into the form that `complete` returns."""
     body = {"messages": [{"role": "user", "content": " ".join(f"t{token}" for token in tokens)}], "stream": True}
     body |= {"max_tokens": 8, "temperature": 0, "logprobs": True, "ignore_eos": True}
+    body["stream_options"] = {"include_usage": True}
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request, timeout=300) as response:
-        *events, end = [line.removeprefix(b"data: ").strip() for line in response if line.strip()]
+        *events, last, end = [line.removeprefix(b"data: ").strip() for line in response if line.strip()]
     assert end == b"[DONE]"
     choices = [json.loads(event)["choices"][0] for event in events]
     steps = [step for choice in choices if choice.get("logprobs") for step in choice["logprobs"]["content"]]
     logprobs = {"tokens": [step["token"] for step in steps], "token_logprobs": [step["logprob"] for step in steps]}
-    return {"choices": [{"logprobs": logprobs}]}, choices[-1]["finish_reason"]
+    return {"choices": [{**choices[-1], "logprobs": logprobs}], "usage": json.loads(last)["usage"]}
 
 
 def test_streaming_chat(deployed):
     url, _, d = deployed
     prompt, before = fresh(300), loaded_tokens(d)
-    answer, reason = stream_chat(url, prompt)
-    assert_same_answer(answer, stream_chat(lone("moe").url, prompt)[0])
-    assert (len(answer["choices"][0]["logprobs"]["tokens"]), reason) == (8, "length")
-    assert_grows(lambda: loaded_tokens(d), before, 299)
+    answer = stream_chat(url, prompt)
+    assert_same_answer(answer, stream_chat(lone("moe").url, prompt))
+    assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (8, "length")
+    assert_grows(lambda: loaded_tokens(d), before, answer["usage"]["prompt_tokens"] - 1)
 
 
 def test_a_slow_device_is_waited_for(deployed):
@@ -107,8 +107,6 @@ def test_wrong_kv_fails_the_comparison(deployed, names):
 
 
 def test_an_answer_that_was_computed_and_not_loaded_fails_the_comparison(deployed):
-    _, _, d = deployed
-    prompt = fresh(200)
-    assert_right(d, [complete(lone("moe").url, prompt)], [prompt])
+    _, p, d = deployed
     with pytest.raises(AssertionError, match="grew by 0"):
-        assert_loaded_and_right(lone("moe").url, d, prompt, patience=1)
+        assert_loaded_and_right(p.url, d, fresh(200), patience=1)
