@@ -43,7 +43,7 @@ DEFAULT_ENV = {
 # Or an engine's speed depends by 20% on whether glibc happens to give the model's temporaries back to the kernel.
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 31)}
 # Variables that are read before vLLM has been imported. Engines share a launcher only if they agree on these.
-_READ_AT_IMPORT = ("PYTHON", "LD_", "OMP_", "MALLOC_", "HF_", "VLLM_LOGGING", "VLLM_PLUGINS", "ASCEND_KV_TAKE_OVER")
+_READ_AT_IMPORT = ("PYTHON", "LD_", "OMP_", "MALLOC_", "HF_", "VLLM_LOGGING", "VLLM_PLUGINS")
 
 
 @dataclass(frozen=True, eq=False)

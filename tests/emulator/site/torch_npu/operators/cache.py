@@ -85,3 +85,19 @@ def mla_prolog(
     plain, rope = query.unflatten(1, (len(weight_uk), -1)).tensor_split([weight_uk.shape[1]], -1)
     rope = npu_interleave_rope(rope, rope_cos[:, None], rope_sin[:, None])
     return torch.einsum("thd,hdl->thl", plain.to(weight_uk), weight_uk).contiguous(), rope.to(weight_uk), *[None] * 3
+
+
+@operator(TORCH_NPU, on_cache=True)
+def npu_mla_prolog_v3(
+    *, token_x, kv_cache, kr_cache, cache_index, cache_mode, weight_dq, weight_uq_qr, weight_uk, weight_dkv_kr,
+    rmsnorm_gamma_cq, rmsnorm_gamma_ckv, rmsnorm_epsilon_cq, rmsnorm_epsilon_ckv, rope_sin, rope_cos, tile_size,
+    **switches,
+):  # fmt: skip
+    """As `mla_prolog`, without quantisation. It is the writer of the newer MLA page, in prefills too."""
+    assert cache_mode == "PA_BSND" and not any(switches.values())
+    kv, mode = token_x @ weight_dkv_kr, {"epsilon": rmsnorm_epsilon_ckv, "cache_mode": "PA"}
+    npu_kv_rmsnorm_rope_cache(kv, rmsnorm_gamma_ckv, rope_cos, rope_sin, cache_index, kr_cache, kv_cache, **mode)
+    query = npu_rms_norm(token_x @ weight_dq, rmsnorm_gamma_cq, rmsnorm_epsilon_cq)[0] @ weight_uq_qr
+    plain, rope = query.unflatten(1, (len(weight_uk), -1)).tensor_split([weight_uk.shape[1]], -1)
+    rope = npu_interleave_rope(rope, rope_cos[:, None], rope_sin[:, None])
+    return torch.einsum("thd,hdl->thl", plain, weight_uk).contiguous(), rope.to(plain), *[None] * 3
