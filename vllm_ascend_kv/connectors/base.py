@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -14,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from vllm_ascend_kv.connectors import compat, decode_only
 from vllm_ascend_kv.connectors.admission import Admission, blocks_between
+from vllm_ascend_kv.connectors.parking import Parking
 from vllm_ascend_kv.connectors.stats import PromMetrics, Stats
 from vllm_ascend_kv.engine_info import EngineInfo
 from vllm_ascend_kv.handoff.tickets import RESUBMITS, SEALED
@@ -82,8 +84,12 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         self._admission.block_pool = gpu_block_pool
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        match = self._scheduler.match(request, num_computed_tokens)
-        return self._admission.review(request, num_computed_tokens, match, self._recorder if self._refuses else None)
+        return self._parking.answer(request, num_computed_tokens)
+
+    @cached_property
+    def _parking(self) -> Parking:
+        review = partial(self._admission.review, recorder=self._recorder if self._refuses else None)
+        return Parking(self._scheduler.match, review)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if num_external_tokens:
@@ -113,6 +119,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
         self._admission.scheduled(scheduler_output)
+        self._parking.end_step()
         step = self._scheduler.build(scheduler_output)
         step.failed_requests.update(self._failed_requests)
         self._failed_requests = {}

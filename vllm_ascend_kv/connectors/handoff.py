@@ -57,6 +57,7 @@ class AscendKVLayerwiseConnector(Connector):
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.receive(connector_output)
+        self._parking.poll()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()

@@ -75,6 +75,7 @@ class AscendKVStoreConnector(Connector):
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.receive(connector_output)
+        self._parking.poll()
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_work
