@@ -79,6 +79,7 @@ class HandoffOptions(Options, frozen=True, kw_only=True):
     verify: bool = False
     lease_seconds: Seconds = 10.0
     offer_seconds: Seconds = 20.0
+    stall_seconds: Seconds | None = None  # By default a multiple of `lease_seconds`.
     metaservers: tuple[str, ...] | None = None
     trace_file: str | None = None
 

@@ -1,15 +1,39 @@
-"""Background threads for calls that block."""
+"""Background threads for calls that block, and what becomes of a background thread's failure."""
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 logger = logging.getLogger("vllm.ascend_kv")
 
 T = TypeVar("T")
+
+
+class Alarm:
+    """Carries an exception from a background thread to the thread that runs the engine, where it ends the engine.
+
+    It is for work that serves no single request. Going on without that work would leave requests waiting for ever.
+    """
+
+    def __init__(self) -> None:
+        self._error: Exception | None = None
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._error is None:
+                logger.exception("A KV connector's background work failed")
+                self._error = error
+
+    def check(self) -> None:
+        if self._error:
+            raise RuntimeError(f"a KV connector's background work failed: {self._error!r}") from self._error
 
 
 class Lane:

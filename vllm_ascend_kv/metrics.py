@@ -1,5 +1,6 @@
 """Every metric that engines export, and a recorder that any thread can use."""
 
+import logging
 import threading
 from typing import Any, Literal, NamedTuple
 
@@ -54,7 +55,13 @@ class Recorder:
         self._gauges: dict[str, float] = {}
 
     def record(self, name: str, value: float = 1, label: str = "") -> None:
-        """Add to a counter, set a gauge, or observe a histogram."""
+        """Add to a counter, set a gauge, or observe a histogram. It never raises, as callers are serving requests."""
+        try:
+            self._record(name, value, label)
+        except Exception:
+            logging.getLogger("vllm.ascend_kv").exception("The metric %s could not be recorded", name)
+
+    def _record(self, name: str, value: float, label: str) -> None:
         key, kind = f"{name}:{label}" if label else name, METRICS[name].kind
         with self._lock:
             if kind == "gauge":

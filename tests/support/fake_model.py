@@ -79,7 +79,7 @@ def prefix_hashes(tokens, salt=""):
 
 
 def next_token(tokens, salt=""):
-    return 100 + int(prefix_hashes(tokens, salt)[-1]) % 1000
+    return 100 + zlib.crc32(np.array(tokens, "<i8").tobytes(), zlib.crc32(salt.encode())) % 1000
 
 
 def run_layer(layer, views, first_head, block_size, table, hashes, start, stop, salt=""):

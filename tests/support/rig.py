@@ -9,7 +9,6 @@ A step raises `WrongKV` if the model meets a value that is not its own. vLLM rai
 
 import collections
 import copy
-import inspect
 import itertools
 import os
 import pickle
@@ -279,6 +278,7 @@ class RigEngine:
             self._advance(each._replace(stop=each.stop - len(drafts.get(each.request_id, ()))))
             for each in compat.scheduled_requests(output)
         ]
+        batch.sort(key=lambda state: list(output.num_scheduled_tokens).index(state.id))  # A hit may follow its writer.
         sampled = []
         for state in batch:
             if state.stop == len(state.tokens):
@@ -388,7 +388,7 @@ def drafting(vllm_config):
 
 
 def runner_output(ids, sampled, **fields):
-    if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:
+    if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
         fields["req_id_to_index"] = {each: index for index, each in enumerate(ids)}
     return ModelRunnerOutput(ids, sampled_token_ids=sampled, **fields)
 

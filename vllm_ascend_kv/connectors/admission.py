@@ -7,8 +7,11 @@ recomputed, a return from preemption. So this is the one place that keeps an eng
 import logging
 from typing import Any, NamedTuple
 
+from vllm.platforms import current_platform
+
 from vllm_ascend_kv.connectors import compat
-from vllm_ascend_kv.connectors.request_errors import RequestErrors
+from vllm_ascend_kv.connectors.block_ledger import BlockLedger, Pins
+from vllm_ascend_kv.connectors.scheduler_access import SchedulerAccess
 from vllm_ascend_kv.memory.layout import NULL_BLOCK, Group
 from vllm_ascend_kv.metrics import Recorder
 
@@ -29,35 +32,47 @@ class Admission:
     """One for each scheduler, shared by our children of a `MultiConnector`. For the scheduler's thread only."""
 
     def __init__(self, vllm_config: Any, groups: list[Group]) -> None:
-        self.block_pool: Any = None
-        self.why_no_prefill = ""
+        self.groups, self.why_no_prefill = groups, ""
         self.in_flight = compat.InFlight(vllm_config)
-        self.groups = groups
-        self._errors = RequestErrors()
-        self.has_one_connector = self._errors.is_for(vllm_config)
+        self.ledger = BlockLedger(vllm_config, groups)
+        self.scheduler = SchedulerAccess()
         self._refused: dict[str, str] = {}  # The reason for each, until it ends.
-        self._loading: dict[str, Any] = {}  # Requests that hold blocks for a load and have not run since.
+        self._unreported: set[str] = set()  # Loads whose end vLLM waits for.
+        self._aborted_loads: dict[str, Pins] = {}  # Bytes may still land in their blocks.
         self._last_output: Any = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._aborted_loads)
+
+    def loadable(self, tokens: int) -> int:
+        """How many of the first `tokens` tokens to load, so that the next one finds all that it reads."""
+        if current_platform.device_type == "npu" and any(group.loses_a_block_at(tokens) for group in self.groups):
+            can_step_back = not self.why_no_prefill and not any(group.recurrent for group in self.groups)
+            return tokens - can_step_back
+        return tokens
 
     def review(self, request: Any, local_hit: int, match: Match, recorder: Recorder | None) -> Match:
         """What to tell vLLM. One connector of the engine passes its `recorder`, and that one reports refusals."""
-        if match.tokens is None:
-            return match
-        may_wait = not self.in_flight.must_not_wait(request)
-        others = [other for other in self._loading.values() if other is not request]
-        if may_wait and compat.would_block_loads(request, self.block_pool, self.groups, others):
+        if match.tokens is None or request.request_id in self._aborted_loads:
+            return WAIT
+        if not self.in_flight.must_not_wait(request) and not self.ledger.has_room(request):
             return WAIT
         if not (reason := self._refused.get(request.request_id) or self._objection(request, local_hit + match.tokens)):
             return match
         if recorder is None:
             return MISS  # A partial hit must not win over a sibling's whole one.
-        if request.request_id not in self._refused:
-            self._refused[request.request_id] = reason
-            recorder.record("failures_total", label="cannot_prefill")
-            logger.error("Refusing request %r: %s", request.request_id, reason)
-        if self._errors.end(request, f"The decode engine refuses this request: {reason}."):
+        self.refuse(request, "cannot_prefill", reason, recorder)
+        if self.scheduler.end_with_error(request, f"The decode engine refuses this request: {reason}."):
             return WAIT
         return Match(request.num_tokens - local_hit, True)  # A load that fails, so none of these is ever used.
+
+    def refuse(self, request: Any, cause: str, reason: str, recorder: Recorder) -> None:
+        """The request will end with an error, and none of its tokens is computed."""
+        if request.request_id not in self._refused:
+            self._refused[request.request_id] = reason
+            recorder.record("failures_total", label=cause)
+            logger.error("Refusing request %r: %s", request.request_id, reason)
 
     def _objection(self, request: Any, known_tokens: int) -> str:
         """Why the engine cannot compute the request from `known_tokens` on. The last token is a decoding step."""
@@ -76,23 +91,34 @@ class Admission:
     def is_refused(self, request: Any) -> bool:
         return request.request_id in self._refused
 
-    def allocated(self, request: Any) -> None:
-        """vLLM has given the request blocks for a load."""
-        self._loading[request.request_id] = request
+    def allocated(self, request: Any, loads: bool, is_async: bool) -> None:
+        """vLLM has given the request blocks. The other two arguments are about the calling connector alone."""
+        self.ledger.admitted(request, loads)
+        if loads and is_async:
+            self._unreported.add(request.request_id)
 
     def scheduled(self, output: Any) -> None:
-        if output is self._last_output:
-            return
-        self._last_output = output
-        self.in_flight.add(output)
-        if self._loading:
-            for request_id in output.num_scheduled_tokens:
-                self._loading.pop(request_id, None)
+        if output is not self._last_output:
+            self._last_output = output
+            self.in_flight.add(output)
+            self.ledger.scheduled(output)
+
+    def received(self, request_ids: set[str]) -> None:
+        """These loads have ended. Those of requests that vLLM has forgotten are taken out of the set."""
+        self._unreported -= request_ids
+        for request_id in request_ids & self._aborted_loads.keys():
+            request_ids.remove(request_id)
+            self.ledger.unpin(self._aborted_loads.pop(request_id))
+            self.scheduler.aborted_load_ended(request_id)
 
     def finished(self, request: Any) -> None:
-        self._loading.pop(request.request_id, None)
+        self.ledger.finished(request.request_id)
         self._refused.pop(request.request_id, None)
-        self._errors.ended(request)
+        self.scheduler.ended(request)
+        if request.request_id in self._unreported:
+            self._unreported.remove(request.request_id)
+            self._aborted_loads[request.request_id] = self.ledger.pin(self.scheduler.blocks_of(request))
+            self.scheduler.forget_aborted_load(request)
 
 
 def blocks_between(groups: list[Group], tables: tuple[list[int], ...], start: int, stop: int) -> list[int]:

@@ -1,6 +1,7 @@
 """What all our connectors answer alike: admission, the handshake, completions, statistics and declarations."""
 
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -27,7 +28,6 @@ from vllm_ascend_kv.metrics import Recorder, Samples
 class Completions:
     """Request ids that one worker reports, each exactly once. Failed loads are in `received` too."""
 
-    sent: set[str] = field(default_factory=set)
     received: set[str] = field(default_factory=set)
     failed: dict[str, list[int]] = field(default_factory=dict)  # With the blocks that the load was to fill.
 
@@ -65,6 +65,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         self._invalid_blocks: set[int] = set()
         self._failed_requests: dict[str, list[int]] = {}  # On their way to the workers, or back to the scheduler.
         self._refuses = False
+        self._loads_async = False  # As the latest match said. vLLM allocates for that request before it asks again.
         _connectors.add(self)
 
     def _siblings(self) -> list["Connector"]:
@@ -75,16 +76,18 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         shared = (sibling._admission for sibling in self._siblings() if hasattr(sibling, "_admission"))
         admission = self._admission = next(shared, None) or Admission(self._vllm_config, groups)
         # A store leaves this to a hand-off beside it, ours or another package's, which may have the whole prompt.
-        self._refuses = self.HANDS_OFF or admission.has_one_connector
+        self._refuses = self.HANDS_OFF or admission.scheduler.is_for(self._vllm_config)
         if self.HANDS_OFF or not any(sibling.HANDS_OFF for sibling in self._siblings()):
             admission.why_no_prefill = decode_only.why_no_prefill(self._vllm_config)
         return admission
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._admission.block_pool = gpu_block_pool
+        self._admission.ledger.block_pool = gpu_block_pool
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        return self._parking.answer(request, num_computed_tokens)
+        match = self._parking.answer(request, num_computed_tokens)
+        self._loads_async = match.is_async
+        return match
 
     @cached_property
     def _parking(self) -> Parking:
@@ -92,8 +95,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         return Parking(self._scheduler.match, review)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if num_external_tokens:
-            self._admission.allocated(request)
+        self._admission.allocated(request, num_external_tokens > 0, self._loads_async)
         if num_external_tokens and self._admission.is_refused(request):
             start, num_external_tokens = request.num_tokens - num_external_tokens, 0
             targets = blocks_between(self._admission.groups, blocks.get_block_ids(), start, request.num_tokens)
@@ -123,11 +125,27 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         step = self._scheduler.build(scheduler_output)
         step.failed_requests.update(self._failed_requests)
         self._failed_requests = {}
+        self._keep_stepping()
         return step
 
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._admission.received(connector_output.finished_recving or set())
+        self._scheduler.receive(connector_output)
+        self._parking.poll()
+        self._keep_stepping()
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.has_work or self._admission.has_work
+
+    def _keep_stepping(self) -> None:
+        self._admission.scheduler.keep_stepping(self, self.has_pending_push_work())
+
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        """vLLM never has to keep a request's blocks, and with them its id: what is still needed is pinned."""
+        params = self._scheduler.finished(request, block_ids)
         self._admission.finished(request)
-        return self._scheduler.finished(request, block_ids)
+        self._keep_stepping()
+        return False, params
 
     def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -182,6 +200,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.take_reports() if self._worker else None
 
     def on_new_request(self, request: Any) -> None:
+        # Without a queue, vLLM's scheduler dies when a client that chooses its ids sends one twice.
+        request.streaming_queue = request.streaming_queue or deque()
         # A client can send any type here through `vllm_xargs`, and vLLM's scheduler dies of all but a dictionary.
         if not isinstance(request.kv_transfer_params, dict):
             request.kv_transfer_params = None
@@ -193,11 +213,11 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         completions = self._take_completions()
         self._invalid_blocks.update(*completions.failed.values())
-        return completions.sent, completions.received
+        return set(), completions.received
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         completions = self._take_completions()
-        return compat.transfer_results(completions.sent, completions.received, set(completions.failed))
+        return compat.transfer_results(completions.received, set(completions.failed))
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         blocks, self._invalid_blocks = self._invalid_blocks, set()

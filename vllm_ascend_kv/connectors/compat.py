@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.core import kv_cache_utils
@@ -17,14 +16,12 @@ CAN_FAIL_REQUESTS = hasattr(base, "KVConnectorTransferResults")
 # Older schedulers ask the connector for statistics only in steps where a worker returned some.
 STATS_NEED_A_WORKER = not CAN_FAIL_REQUESTS
 # Older schedulers stop at the first request that does not fit, before they promote finished loads.
-_FAILED_ALLOCATION_BLOCKS_LOADS = not CAN_FAIL_REQUESTS
+FAILED_ALLOCATION_BLOCKS_LOADS = not CAN_FAIL_REQUESTS
 # Older schedulers lose track of a preempted request that ends while a connector makes it wait.
 _LOSES_WAITING_REQUESTS = not CAN_FAIL_REQUESTS
 
 # These are matched against class names, so that vllm-ascend's subclasses count and absent classes do no harm.
 _UNSUPPORTED_KINDS = ("RSWA", "DFlash", "CircularBuffer", "KPoolTail", "Sink", "HiSparse", "Cross", "HiddenState")
-# For each block pool, the request that `would_block_loads` has held back the longest.
-_held_back: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class ScheduledRequest(NamedTuple):
@@ -140,8 +137,8 @@ def event_extra_keys(request: Any, start: int, stop: int) -> list[Any]:
     return getattr(kv_cache_utils, "to_event_extra_keys", list)(keys)
 
 
-def transfer_results(sent: set[str], received: set[str], failed: set[str]) -> Any:
-    return base.KVConnectorTransferResults(sent, received, failed)
+def transfer_results(received: set[str], failed: set[str]) -> Any:
+    return base.KVConnectorTransferResults(set(), received, failed)
 
 
 def registers_memory() -> Any:
@@ -180,30 +177,6 @@ def draft_lookahead(vllm_config: Any) -> int:
     if hasattr(vllm_config, "num_hash_lookahead_tokens"):
         return max(vllm_config.num_hash_lookahead_tokens, vllm_config.num_prefill_lookahead_tokens)
     return int(vllm_config.speculative_config is not None and vllm_config.speculative_config.use_eagle())
-
-
-def would_block_loads(request: Any, block_pool: Any, groups: list[Group], others: list[Any]) -> bool:
-    """Whether matching must answer None so that `others`, the requests whose loads hold blocks, can go on.
-
-    The estimate is high on purpose: blocks of the local hit may come off the free list too, and vLLM reserves
-    what the others still need. Once a request is held back, so are the rest, or small ones would overtake it for ever.
-    """
-    if not _FAILED_ALLOCATION_BLOCKS_LOADS:
-        return False
-    # A failed load counts no tokens, but keeps its blocks until vLLM next looks at it.
-    others = [other for other in others if other.num_computed_tokens or other.status.name == "WAITING_FOR_REMOTE_KVS"]
-    first = _held_back.get(block_pool, request)
-    if first is not request and not first.is_finished() and not first.num_computed_tokens:
-        return bool(others)
-    needed = sum(-(-request.num_tokens // group.block_size) + 1 for group in groups)
-    reserved = sum(
-        -(-(other.num_tokens - other.num_computed_tokens) // group.block_size) for other in others for group in groups
-    )
-    if others and needed + reserved > block_pool.get_num_free_blocks():
-        _held_back[block_pool] = request
-        return True
-    _held_back.pop(block_pool, None)
-    return False
 
 
 def drop_last_prompt_token(request: Any) -> None:

@@ -45,19 +45,16 @@ class AscendKVLayerwiseConnector(Connector):
         why_no_prefill = decode_only.why_no_prefill(vllm_config)
         return EngineInfo("handoff", config.kv_role, json.dumps(identity), why_no_prefill, scheduler)
 
-    # The scheduler's calls.
+    @property
+    def requires_kv_delivery(self) -> bool:
+        """A prefill's blocks are pinned with its last chunk, so a preemption after that need not drop its token."""
+        return False
 
-    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        super().bind_gpu_block_pool(gpu_block_pool)
-        self._scheduler.bind_block_pool(gpu_block_pool)
+    # The scheduler's calls.
 
     def on_new_request(self, request: Any) -> None:
         super().on_new_request(request)
         self._scheduler.add(request)
-
-    def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.receive(connector_output)
-        self._parking.poll()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()

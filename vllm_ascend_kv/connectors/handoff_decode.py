@@ -5,6 +5,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from vllm.v1.request import RequestStatus
 
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.connectors.admission import MISS, WAIT, Match, blocks_between
@@ -27,12 +28,21 @@ PROXY_PATIENCE_FACTOR = 30
 class DecodeSide:
     """Every method runs under the station's lock."""
 
-    def __init__(self, station: "Station", recompute_failures: bool) -> None:
+    def __init__(self, station: "Station", recompute_failures: bool, vllm_config: Any) -> None:
         self._station, self._recompute_failures = station, recompute_failures
         self.book = ClaimBook(station.context, station.fingerprint)
         self._local_hits: dict[str, int] = {}
         self._loads: dict[str, tuple[Any, int]] = {}  # Each unreported load's request, and the token where it ends.
         self._step = Step()
+        # Only then is a loaded prompt a local hit for the request's other samples.
+        is_plain = not any(group.recurrent or group.reach is not None for group in station.groups)
+        self._shares_prompts = vllm_config.cache_config.enable_prefix_caching and is_plain
+        self._first_samples: dict[Key, Any] = {}  # The requests that load a prompt for their siblings too.
+        self._first_sample_keys: dict[str, Key] = {}
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._loads)
 
     def add(self, request: Any, leg: Leg) -> None:
         station, now, digest = self._station, time.monotonic(), prompt_digest(request)
@@ -45,10 +55,12 @@ class DecodeSide:
         elif leg.tickets:
             ticket = leg.tickets[0]
             claim = self.book.add(request.request_id, Key(ticket.transfer, ticket.digest), now, wait)
-            if lacks_media(digest, ticket.digest):  # Computing its placeholders as text would answer wrongly.
-                self.book.not_found(claim, Failure("incompatible", "P's prompt has media that this request lacks"))
-            else:
-                self._take_ticket(claim, ticket if is_stand_in or ticket.digest == digest else None)
+            is_lacking = lacks_media(digest, ticket.digest)
+            self._take_ticket(claim, ticket if is_stand_in or is_lacking or ticket.digest == digest else None)
+            if is_lacking and not is_stand_in:  # Computing its placeholders as text would answer wrongly.
+                reason = "P's prompt has images or other media that this request lacks"
+                station.admission.refuse(request, "incompatible", reason, station.context.recorder)
+                self.book.release(request.request_id)
         elif is_stand_in:
             return
         elif leg.invitation:
@@ -85,16 +97,24 @@ class DecodeSide:
 
     def match(self, request: Any, local_hit: int) -> Match:
         # Never the last token: vLLM would step back one, perhaps into a window block that it never allocated.
-        missing = request.num_prompt_tokens - 1 - local_hit
+        missing = self._station.admission.loadable(request.num_prompt_tokens - 1) - local_hit
         claim = self.book.get(request.request_id)
         stage = claim.stage if claim and missing > 0 and not compat.skips_external_kv(request) else None
         if stage in (Stage.SEEKING, Stage.WAITING):
             return WAIT
+        if claim and stage is Stage.OFFERED and self._is_worth_sharing(missing):
+            first = self._first_samples.get(claim.key)
+            if first is not None and first.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                return WAIT
         if stage is Stage.OFFERED or (stage is Stage.FAILED and not self._recompute_failures):
             self._local_hits[request.request_id] = local_hit
             # vLLM can fail a request only through a load, so a failed claim loads one token and reports an error.
             return Match(missing if stage is Stage.OFFERED else 1, True)
         return MISS
+
+    def _is_worth_sharing(self, tokens: int) -> bool:
+        """A local hit leaves out the last, partial block, and with drafts the one before it."""
+        return self._shares_prompts and tokens >= 2 * max(group.block_size for group in self._station.groups)
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         request_id = request.request_id
@@ -112,6 +132,8 @@ class DecodeSide:
             self.book.release(request_id)
             return
         claim.stage, claim.blocks = Stage.LOADING, targets
+        if self._is_worth_sharing(external_tokens):
+            self._first_samples[claim.key], self._first_sample_keys[request_id] = request, claim.key
         self._step.orders.append(
             Order(
                 request_id,
@@ -139,8 +161,10 @@ class DecodeSide:
                 self.book.release(request_id)
 
     def finished(self, request: Any) -> None:
-        if (claim := self.book.get(request.request_id)) and claim.stage is Stage.LOADING:
+        if (claim := self.book.get(request.request_id)) and claim.blocks:
             self._step.cancelled_claims.append(claim.id)
         self.book.release(request.request_id)
         self._local_hits.pop(request.request_id, None)
         self._loads.pop(request.request_id, None)
+        if (key := self._first_sample_keys.pop(request.request_id, None)) and self._first_samples.get(key) is request:
+            del self._first_samples[key]

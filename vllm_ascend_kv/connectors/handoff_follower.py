@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from vllm_ascend_kv.handoff.announcer import Chunk
-from vllm_ascend_kv.handoff.context import logger
+from vllm_ascend_kv.lanes import Alarm
 from vllm_ascend_kv.memory.device import Device, Event
 
 # Waking a thread would be most of a hook's cost, so during a step it looks for itself. Fast layers then move together.
@@ -28,7 +28,7 @@ class Follower:
     """Acts in the order of the device's stream, each time once the device has got that far. For the model thread."""
 
     def __init__(self, device: Device, announce: Callable[[list[Chunk], list[int]], None]) -> None:
-        self._device, self._announce = device, announce
+        self._device, self._announce, self.alarm = device, announce, Alarm()
         self._jobs: deque[_Call | _Layers] = deque()
         self._chunks: list[Chunk] = []
         self._wake, self._closed = threading.Event(), False
@@ -55,15 +55,17 @@ class Follower:
         self._thread.join()
 
     def _run(self) -> None:
-        self._device.enter_thread()
+        with self.alarm.guard():
+            self._device.enter_thread()
         while not self._closed:
             self._wake.wait(COLLECT_SECONDS if self._chunks else None)
             self._wake.clear()
-            while self._jobs:
-                try:
-                    self._do(self._jobs.popleft())
-                except Exception:
-                    logger.exception("A KV hand-off job failed")
+            self._do_jobs()
+
+    def _do_jobs(self) -> None:
+        while self._jobs:
+            with self.alarm.guard():
+                self._do(self._jobs.popleft())
 
     def _do(self, job: _Call | _Layers) -> None:
         if job.event is not None:

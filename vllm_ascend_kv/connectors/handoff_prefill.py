@@ -9,6 +9,7 @@ import msgspec
 from vllm.v1.request import RequestStatus
 
 from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors.block_ledger import Pins
 from vllm_ascend_kv.connectors.handoff_step import Step
 from vllm_ascend_kv.connectors.prompts import prompt_digest
 from vllm_ascend_kv.handoff.announcer import Chunk
@@ -25,25 +26,35 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Prefill:
+    """One request on offer. Its blocks stay pinned until the offer closes, which may be after the request ends."""
+
     request: Any
     offer: OpenOffer
     tokens: int  # What D can claim: the prompt less its last token.
-    returns_ticket: bool
     blocks: list[list[int]] = field(default_factory=list)
     scheduled: int = 0
     cached_tokens: int | None = None
-    pins: list[Any] = field(default_factory=list)
+    pins: Pins = field(default_factory=list)
+    is_pinned: bool = False  # The last chunk is scheduled, and a preemption can no longer take the blocks.
 
 
 class PrefillSide:
     """Every method runs under the station's lock."""
 
     def __init__(self, station: "Station") -> None:
-        self._station = station
+        self._station, self._ledger = station, station.admission.ledger
         self.book = OfferBook(station.context, station.fingerprint)
-        self._prefills: dict[str, _Prefill] = {}  # By request, until the offer closes.
-        self._running: dict[str, _Prefill] = {}  # Scheduled but not to the end, in the order of admission.
+        self._prefills: dict[str, _Prefill] = {}  # By request, until that ends or the offer closes.
+        self._running: dict[str, _Prefill] = {}  # Scheduled but not to the end.
+        self._held: dict[
+            str, Pins
+        ] = {}  # For finished requests. By offer, since a client may use the request's id again.
+        self._by_offer: dict[str, _Prefill] = {}  # The same as `_prefills`.
         self._held_blocks = 0
+
+    @property
+    def holds_blocks(self) -> bool:
+        return bool(self._held)
 
     def add(self, request: Any, leg: Leg) -> None:
         station, digest, tokens = self._station, prompt_digest(request), request.num_prompt_tokens - 1
@@ -61,10 +72,14 @@ class PrefillSide:
             key, greet = Key(ticket.transfer, digest), station.doors.peer_of(ticket)
         else:
             key = Key(secrets.token_hex(16), digest)
-        offer = self.book.add(request.request_id, key, claims, time.monotonic(), greet)
+        is_reused = self.book.get(request.request_id) is not None  # By a client that chooses its ids.
+        name = f"{request.request_id}-{secrets.token_hex(4)}" if is_reused else request.request_id
+        offer = self.book.add(name, key, claims, time.monotonic(), greet)
         if offer is None:
             raise ValueError("too many offers are open")
-        self._prefills[request.request_id] = _Prefill(request, offer, tokens, not leg.invitation and not leg.tickets)
+        offer.is_shared = not leg.invitation and not leg.tickets  # Its ticket goes back with P's reply.
+        prefill = _Prefill(request, offer, tokens)
+        self._prefills[request.request_id] = self._by_offer[offer.id] = prefill
         if tokens and recurrent:
             compat.drop_last_prompt_token(request)
         if leg.invitation:
@@ -82,72 +97,87 @@ class PrefillSide:
 
         self._station.callbacks.visit(url, "prefill", self._station.ticket(offer.key), answered, expect)
 
+    def allocated(self, request: Any) -> None:
+        if (prefill := self._prefills.get(request.request_id)) and not prefill.is_pinned:
+            self._ledger.begin_prefill(request)
+
     def build(self, output: Any, step: Step) -> None:
         for offer in self.book.take_closed():
             step.closed_offers.append(offer.id)
-            if (prefill := self._prefills.get(offer.request_id)) and prefill.offer is offer:
+            if offer.id in self._held:
+                self._ledger.unpin(self._held.pop(offer.id))
+                self._count_held(-len(offer.held or ()))
+            elif prefill := self._by_offer.get(offer.id):
                 self._forget(prefill)
-            if offer.held is not None:
-                step.released_requests.append(offer.request_id)
-                self._count_held(-len(offer.held))
         if not self._prefills:
             return
-        for request_id, prefill in self._prefills.items():
+        for prefill in self._prefills.values():
             # Not `preempted_req_ids`: on vLLM 0.23 it leaves out the requests that a cache reset preempts.
-            while prefill.offer.attempt < prefill.request.num_preemptions and self.book.get(request_id):
-                self.book.withdraw(request_id)
+            while prefill.offer.attempt < prefill.request.num_preemptions and not prefill.is_pinned:
+                self.book.withdraw(prefill.offer.request_id)
                 self._unschedule(prefill)
         for scheduled in compat.scheduled_requests(output):
             prefill = self._prefills.get(scheduled.request_id)
-            if prefill and (scheduled.admitted or prefill.scheduled < prefill.tokens):
+            if prefill and not prefill.is_pinned and (scheduled.admitted or prefill.scheduled < prefill.tokens):
                 step.chunks.append(self._chunk(prefill, scheduled))
-        self._admit_what_will_finish()
+        self._admit_what_will_finish(output)
 
     def _chunk(self, prefill: _Prefill, scheduled: compat.ScheduledRequest) -> Chunk:
         if scheduled.admitted:
             prefill.blocks = [[] for _ in self._station.groups]
             self._running[scheduled.request_id] = prefill
+            self._ledger.begin_prefill(prefill.request)
             if prefill.cached_tokens is None:
                 prefill.cached_tokens = scheduled.start
         for group, table, new in zip(self._station.groups, prefill.blocks, scheduled.blocks or (), strict=False):
             needed = group.needed_blocks(prefill.tokens)
+            needed = range(needed.start - group.loses_a_block_at(prefill.tokens), needed.stop)
             kept = [block if position in needed else NULL_BLOCK for position, block in enumerate(new, len(table))]
             table += kept
             if group.reach is not None:  # vLLM frees a window's blocks unannounced as it moves on.
-                pins = [self._station.block_pool.blocks[block] for block in kept if block != NULL_BLOCK]
-                self._station.block_pool.touch(pins)
-                prefill.pins += pins
+                prefill.pins += self._ledger.pin(kept)
         # The last block is announced only after its last write, or `verify` could see it change.
         is_last_chunk = scheduled.stop >= prefill.request.num_prompt_tokens
         prefill.scheduled = prefill.tokens if is_last_chunk else min(scheduled.stop, prefill.tokens - 1)
+        if is_last_chunk and prefill.request.max_tokens == 1:  # A longer request needs its blocks back if preempted.
+            self._pin(prefill)
         offer, table_now = prefill.offer, Table(prefill.scheduled, [list(table) for table in prefill.blocks])
         return Chunk(offer.key.transfer, offer.id, offer.attempt, table_now)
 
-    def _admit_what_will_finish(self) -> None:
-        """D takes blocks once it hears. If P then stalled on blocks held for D's queue, both would wait for ever."""
-        free = self._station.block_pool.get_num_free_blocks()
-        for request_id, prefill in list(self._running.items()):
-            if complete := prefill.scheduled >= prefill.tokens:
-                del self._running[request_id]
-            else:
-                for group, table in zip(self._station.groups, prefill.blocks, strict=True):
-                    free -= 1 if group.recurrent else max(0, prefill.tokens // group.block_size + 1 - len(table))
-            if complete or free >= 0:
-                self.book.admit(request_id)
+    def _pin(self, prefill: _Prefill) -> None:
+        if not prefill.is_pinned:
+            pins, prefill.pins = prefill.pins, self._ledger.pin(block for table in prefill.blocks for block in table)
+            prefill.is_pinned = True
+            self._ledger.unpin(pins)
 
-    def finished(self, request: Any) -> tuple[bool, dict[str, Any] | None]:
+    def _admit_what_will_finish(self, output: Any) -> None:
+        """D takes blocks once it hears, so it hears only of prefills that cannot run out of blocks."""
+        for request_id, prefill in list(self._running.items()):
+            if prefill.is_pinned:
+                del self._running[request_id]
+                self._ledger.end_prefill(request_id)
+                self.book.admit(prefill.offer.request_id)
+        if self._running and self._ledger.promise(self._running, output):
+            for prefill in self._running.values():
+                self.book.admit(prefill.offer.request_id)
+
+    def finished(self, request: Any) -> dict[str, Any] | None:
         if not (prefill := self._prefills.get(request.request_id)):
-            return False, None
+            return None
         cut_short = request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
-        complete = not cut_short and prefill.scheduled >= prefill.tokens
-        blocks = [block for table in prefill.blocks for block in table if block != NULL_BLOCK] if complete else None
-        if not self.book.finish(request.request_id, blocks, time.monotonic()):
-            self._forget(prefill)
-            return False, None
-        self._count_held(len(blocks or ()))
-        if not prefill.returns_ticket:
-            return True, None
-        return True, {
+        was_withdrawn = not prefill.is_pinned and prefill.offer.attempt < request.num_preemptions
+        blocks = None
+        if not cut_short and not was_withdrawn and prefill.blocks and prefill.scheduled >= prefill.tokens:
+            self._pin(prefill)
+            self.book.admit(prefill.offer.request_id)
+            blocks = [pin.block_id for pin in prefill.pins]
+        if is_held := self.book.finish(prefill.offer.request_id, blocks, time.monotonic()):
+            self._held[prefill.offer.id], prefill.pins = prefill.pins, []
+            self._count_held(len(blocks or ()))
+        self._forget(prefill)
+        if not is_held or not prefill.offer.is_shared:
+            return None
+        return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "ticket": msgspec.to_builtins(self._station.ticket(prefill.offer.key)),
@@ -155,13 +185,14 @@ class PrefillSide:
         }
 
     def _unschedule(self, prefill: _Prefill) -> None:
-        self._running.pop(prefill.offer.request_id, None)
-        self._station.block_pool.free_blocks(prefill.pins[::-1])
+        self._running.pop(prefill.request.request_id, None)
+        self._ledger.end_prefill(prefill.request.request_id)
+        self._ledger.unpin(prefill.pins)
         prefill.pins, prefill.blocks, prefill.scheduled = [], [], 0
 
     def _forget(self, prefill: _Prefill) -> None:
         self._unschedule(prefill)
-        del self._prefills[prefill.offer.request_id]
+        del self._prefills[prefill.request.request_id], self._by_offer[prefill.offer.id]
 
     def _count_held(self, change: int) -> None:
         self._held_blocks += change

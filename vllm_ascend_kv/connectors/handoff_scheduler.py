@@ -19,16 +19,19 @@ from vllm_ascend_kv.connectors.handoff_step import Step, WorkerDescription
 from vllm_ascend_kv.connectors.store_scheduler import StoreScheduler
 from vllm_ascend_kv.handoff import messages
 from vllm_ascend_kv.handoff.callbacks import Callbacks
-from vllm_ascend_kv.handoff.context import Context, Timing, logger
+from vllm_ascend_kv.handoff.context import Context, Failure, Timing, logger
 from vllm_ascend_kv.handoff.doors import Doors
 from vllm_ascend_kv.handoff.status import listed
 from vllm_ascend_kv.handoff.tickets import Ticket
+from vllm_ascend_kv.lanes import Alarm
 from vllm_ascend_kv.memory.layout import Group
 from vllm_ascend_kv.metrics import Recorder
 from vllm_ascend_kv.transport.channel import IDLE_PEER_SECONDS, MAX_PEERS, Channel, OtherVersion, Peer
 from vllm_ascend_kv.trust import Trust
 
 MAX_STATUS_TRANSFERS = 1000
+STALL_LEASES = 15  # The default of `stall_seconds`. It must exceed the longest step.
+GRIDLOCK_HEARTBEATS = 2
 
 
 @dataclass
@@ -41,9 +44,12 @@ class Station:
     doors: Doors
     callbacks: Callbacks
     fingerprint: dict[str, str]
-    groups: list[Group]
-    block_pool: Any = None
+    admission: Admission
     lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def groups(self) -> list[Group]:
+        return self.admission.groups
 
     def ticket(self, key: messages.Key) -> Ticket:
         return Ticket(key.transfer, key.digest, self.me.address, self.me.boot).signed(self.trust)
@@ -65,10 +71,12 @@ class HandoffScheduler:
         self._name = f"{vllm_config.model_config.served_model_name} ({config.kv_role})"
         self._channel = Channel(messages.Message, engine.host_address(options), options.port_range(), trust)
         context, doors = Context(self._channel.send, timing, recorder), Doors(trust, options.metaservers)
-        self._station = Station(self._channel.me, context, trust, doors, Callbacks(timing), identity, groups)
+        self._station = Station(self._channel.me, context, trust, doors, Callbacks(timing), identity, admission)
         self._prefill = PrefillSide(self._station)
-        self._decode = DecodeSide(self._station, config.kv_load_failure_policy == "recompute")
-        self._in_flight = admission.in_flight
+        self._decode = DecodeSide(self._station, config.kv_load_failure_policy == "recompute", vllm_config)
+        self._in_flight, self._alarm = admission.in_flight, Alarm()
+        self._stall_seconds = options.stall_seconds or STALL_LEASES * options.lease_seconds
+        self._stepped_at = self._moved_at = time.monotonic()
         self._swap: StoreScheduler | None = None
         self._new_swap = lambda: StoreScheduler(
             vllm_config, kv_cache_config, admission, StoreOptions(), recorder, False
@@ -85,8 +93,10 @@ class HandoffScheduler:
         self._channel.start(self._receive, self._tick)
         logger.info("KV hand-off is listening on %s", self._channel.me.address)
 
-    def bind_block_pool(self, block_pool: Any) -> None:
-        self._station.block_pool = block_pool
+    @property
+    def has_work(self) -> bool:
+        """Blocks are pinned until a step unpins them."""
+        return self._prefill.holds_blocks or (self._swap is not None and self._swap.has_work)
 
     def describe_workers(self, workers: list[WorkerDescription]) -> None:
         ranks = tuple(msgspec.msgpack.decode(worker.rank, type=messages.Rank) for worker in workers)
@@ -102,6 +112,7 @@ class HandoffScheduler:
             if not (self._produces if leg.is_prefill else self._consumes):
                 raise ValueError(f"they are the other role's, and this engine is a {self._role}")
             with self._station.lock:
+                self._stepped_at = time.monotonic()  # The engine may have been idle, and this is its own thread.
                 (self._prefill if leg.is_prefill else self._decode).add(request, leg)
         except ValueError as error:
             self._station.context.recorder.record("failures_total", label="bad_params")
@@ -120,6 +131,7 @@ class HandoffScheduler:
             return self._swap.allocated(request, blocks, external_tokens)
         with self._station.lock:
             self._decode.allocated(request, blocks, external_tokens)
+            self._prefill.allocated(request)
 
     def swap_out(self, request: Any, tables: tuple[list[int], ...], tokens: int) -> bool:
         return self._swap is not None and self._swap.swap_out(request, tables, tokens)
@@ -132,9 +144,19 @@ class HandoffScheduler:
             self._swap.reset()
 
     def build(self, output: Any) -> Step:
+        self._alarm.check()
         with self._station.lock:
+            self._stepped_at = now = time.monotonic()
             step = self._decode.build()
             self._prefill.build(output, step)
+            # With both roles, the blocks that a load lacks may be held for a peer which lacks blocks in the same way.
+            if output.total_num_scheduled_tokens or self._decode.is_loading or not self._prefill.holds_blocks:
+                self._moved_at = now
+            elif self._consumes:
+                long_ago = now - GRIDLOCK_HEARTBEATS * self._station.context.timing.heartbeat
+                for claim in self._decode.book.offered() if self._moved_at < long_ago else ():
+                    if claim.offered_at < long_ago:
+                        self._decode.book.decline(claim)
         self._empty_steps = 0 if output.total_num_scheduled_tokens else self._empty_steps + 1
         step.idle = self._empty_steps > self._idle_after
         step.swap = self._swap.build(output) if self._swap else None
@@ -148,7 +170,7 @@ class HandoffScheduler:
             with self._station.lock:
                 self._decode.received(output.finished_recving)
 
-    def finished(self, request: Any, tables: Any) -> tuple[bool, dict[str, Any] | None]:
+    def finished(self, request: Any, tables: Any) -> dict[str, Any] | None:
         if self._swap:
             self._swap.finished(request, tables)
         with self._station.lock:
@@ -187,8 +209,12 @@ class HandoffScheduler:
             self._station.context.recorder.record("live_peers", sum(peer[0] == role for peer in self._heard), role)
 
     def _tick(self) -> None:
-        with self._station.lock:
+        with self._station.lock, self._alarm.guard():
             now = time.monotonic()
+            if now > self._stepped_at + self._stall_seconds:  # These threads would keep its peers waiting.
+                reason = f"{self._station.me.address} has taken no step for {self._stall_seconds:g} s"
+                self._prefill.book.give_up_unfinished(reason)
+                self._decode.book.fail_all(Failure("stalled", reason))
             self._prefill.book.tick(now)
             self._decode.book.tick(now)
             self._heard = {peer: heard for peer, heard in self._heard.items() if heard > now - IDLE_PEER_SECONDS}

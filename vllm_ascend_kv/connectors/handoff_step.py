@@ -14,7 +14,6 @@ from vllm_ascend_kv.handoff.load import Order
 class Step(StepMetadata):
     chunks: list[Chunk] = field(default_factory=list)
     closed_offers: list[str] = field(default_factory=list)
-    released_requests: list[str] = field(default_factory=list)  # To report as sent.
     orders: list[Order] = field(default_factory=list)
     cancelled_claims: list[str] = field(default_factory=list)
     idle: bool = False  # No batch is in flight, so a worker holds up nothing by waiting for its loads.

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from vllm_ascend_kv.config import HandoffOptions, StoreOptions
+from vllm_ascend_kv.config import HandoffOptions, StoreOptions, log_once
 from vllm_ascend_kv.connectors import engine
 from vllm_ascend_kv.connectors.base import Completions
 from vllm_ascend_kv.connectors.handoff_follower import Follower
@@ -90,9 +90,6 @@ class HandoffWorker:
         self._idle = step.idle and not step.failed_requests
         self._follower.expect(step.chunks)
         self._unreported_loads.update(order.request_id for order in step.orders)
-        if step.released_requests:
-            with self._completions_lock:
-                self._completions.sent.update(step.released_requests)
         if step.orders or step.cancelled_claims or step.closed_offers:
             # An earlier step, or vLLM's zeroing, may still be writing to the blocks that a load is to fill.
             self._follower.call(functools.partial(self._apply, step), after_device=bool(step.orders))
@@ -107,8 +104,9 @@ class HandoffWorker:
         self._follower.expect([])
 
     def take_completions(self) -> Completions:
+        self._follower.alarm.check()
         with self._completions_lock:
-            if self._idle and self._unreported_loads and not (self._completions.received or self._completions.sent):
+            if self._idle and self._unreported_loads and not self._completions.received:
                 self._completions_lock.wait(IDLE_WAIT_SECONDS)
             completions, self._completions, self._idle = self._completions, Completions(), False
         self._unreported_loads -= completions.received
@@ -136,7 +134,7 @@ class HandoffWorker:
         return self._mover.read(read.source.rank.endpoint, read.plans, functools.partial(self._read_ended, read))
 
     def _read_ended(self, read: Read, error: ReadError | None) -> None:
-        with self._lock:
+        with self._lock, self._follower.alarm.guard():
             if self._loader.read_ended(read, Failure(error.cause, str(error)) if error else None, time.monotonic()):
                 self._trace("received", read.load.order.key.transfer, read.layers.items(), time.time())
 
@@ -158,15 +156,18 @@ class HandoffWorker:
                 self._loader.receive(sender, message, time.monotonic())
 
     def _tick(self) -> None:
-        with self._lock:
+        with self._lock, self._follower.alarm.guard():
             self._announcer.tick(time.monotonic())
             self._loader.tick(time.monotonic())
 
     def _trace(self, event: str, transfer: str, layers: Iterable[tuple[int, int]], when: float) -> None:
         if self._trace_file:
             common = {"event": event, "transfer": transfer, "time": when}
-            with open(self._trace_file, "a") as file:
-                file.write("".join(json.dumps({**common, "layer": i, "tokens": n}) + "\n" for i, n in layers))
+            try:
+                with open(self._trace_file, "a") as file:
+                    file.write("".join(json.dumps({**common, "layer": i, "tokens": n}) + "\n" for i, n in layers))
+            except OSError as error:
+                log_once(f"The KV trace is incomplete: {error}")
 
     def close(self) -> None:
         if self._swap:

@@ -1,5 +1,6 @@
 """Carries a recorder's samples through vLLM to its /metrics and its log line."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +71,13 @@ class PromMetrics(KVConnectorPromMetrics):
         return _families[name].labels(*self.per_engine_labelvalues[engine], *([label] if label else []))
 
     def observe(self, transfer_stats_data: Samples, engine_idx: int = 0) -> None:
-        for key, value in transfer_stats_data.items():
+        try:
+            self._observe(transfer_stats_data, engine_idx)
+        except Exception:  # vLLM would end every request and the API server.
+            logging.getLogger("vllm.ascend_kv").exception("KV metrics could not be exported")
+
+    def _observe(self, samples: Samples, engine_idx: int) -> None:
+        for key, value in samples.items():
             name, _, label = key.partition(":")
             series = self._series(name, label, engine_idx)
             if METRICS[name].kind == "counter":

@@ -73,13 +73,6 @@ class AscendKVStoreConnector(Connector):
         pooled = self._scheduler.pooled_tokens(request, num_external_tokens)
         return compat.hit_sources(host=num_external_tokens - pooled, external_unspecified=pooled)
 
-    def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.receive(connector_output)
-        self._parking.poll()
-
-    def has_pending_push_work(self) -> bool:
-        return self._scheduler.has_work
-
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.will_free_blocks
 

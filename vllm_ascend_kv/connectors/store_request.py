@@ -16,12 +16,14 @@ from vllm_ascend_kv.weights import weights_identity
 
 
 class Tracked:
-    def __init__(self, request: Any, groups: Sequence[Group], lookahead: int, epoch: str) -> None:
+    def __init__(
+        self, request: Any, groups: Sequence[Group], lookahead: int, epoch: str, loadable: Callable[[int], int] = int
+    ) -> None:
+        self._loadable = loadable
         self.request, self._groups, self.lookahead, self._epoch = request, groups, lookahead, epoch
         # Keys cover neither embeddings nor a streaming session's rewriting of its tokens.
         self.has_keys = request.prompt_embeds is None and not request.resumable
         self.saves = 0  # Jobs that read its blocks.
-        self.delays_free = False
 
         # While it waits.
         self.local = 0  # The tokens that vLLM's own prefix cache has.
@@ -78,7 +80,7 @@ class Tracked:
         alignment = lcm(*(group.block_size for group in self._groups))
         windows = [pair for pair in zip(self._groups, keys, strict=True) if pair[0].reach is not None]
         for boundary in range(end - end % alignment, self.local, -alignment):
-            tokens = min(boundary, self.request.num_tokens - 1)
+            tokens = self._loadable(min(boundary, self.request.num_tokens - 1))
             if all(has_window(group, group_keys, tokens) for group, group_keys in windows):
                 return tokens
         return self.local

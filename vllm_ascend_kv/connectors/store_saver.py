@@ -1,9 +1,9 @@
 """Decides which of a running request's blocks are saved, and pins them until they are."""
 
 from functools import partial
-from typing import Any
 
 from vllm_ascend_kv.config import StoreOptions
+from vllm_ascend_kv.connectors.block_ledger import BlockLedger, Pins
 from vllm_ascend_kv.connectors.store_request import Tracked
 from vllm_ascend_kv.connectors.store_tier import Tier
 from vllm_ascend_kv.memory.layout import NULL_BLOCK
@@ -15,9 +15,9 @@ from vllm_ascend_kv.store.objects import Catalog
 
 class Saver:
     def __init__(
-        self, tier: Tier, block_pool: Any, catalog: Catalog | None, options: StoreOptions, recorder: Recorder
+        self, tier: Tier, blocks: BlockLedger, catalog: Catalog | None, options: StoreOptions, recorder: Recorder
     ) -> None:
-        self._tier, self._block_pool, self._catalog = tier, block_pool, catalog
+        self._tier, self._blocks, self._catalog = tier, blocks, catalog
         self._options, self._recorder = options, recorder
         self.leaving: set[Tracked] = set()  # Preempted or finished while a save reads their blocks.
 
@@ -49,8 +49,7 @@ class Saver:
                         published.append(entry)
                 state.saved[index] = position + 1
         if new:
-            blocks = [self._block_pool.blocks[move.block] for move in moves]
-            self._block_pool.touch(blocks)
+            blocks = self._blocks.pin(move.block for move in moves)
             state.saves += 1
             self._tier.step.saves.append(
                 Copy(self._tier.ledger.open(new, partial(self._saved, state, new, blocks)), moves)
@@ -69,8 +68,8 @@ class Saver:
         shared = shared if options.save else 0
         return tokens if options.restore else shared, shared if self._catalog else 0
 
-    def _saved(self, state: Tracked, entries: list[Entry], blocks: list[Any], _: set[int]) -> None:
-        self._block_pool.free_blocks(reversed(blocks))
+    def _saved(self, state: Tracked, entries: list[Entry], blocks: Pins, _: set[int]) -> None:
+        self._blocks.unpin(blocks)
         for entry in entries:
             entry.filling = False
             self._tier.events.filled(entry)
@@ -78,8 +77,6 @@ class Saver:
         state.saves -= 1
         if not state.saves:
             self.leaving.discard(state)
-            if state.delays_free:
-                self._tier.step.saved_requests.append(state.request.request_id)
 
     def _published(self, entries: list[Entry], failed_slots: set[int]) -> None:
         new = [entry for entry in entries if not entry.pooled]

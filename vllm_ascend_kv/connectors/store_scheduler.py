@@ -68,7 +68,7 @@ class StoreScheduler:
                 self._fetcher = Fetcher(
                     self._tier, Finder(pool, catalog, options.lookup_seconds), options, self._recorder
                 )
-        self._saver = Saver(self._tier, self._admission.block_pool, catalog, options, self._recorder)
+        self._saver = Saver(self._tier, self._admission.ledger, catalog, options, self._recorder)
 
     @property
     def has_work(self) -> bool:
@@ -96,7 +96,9 @@ class StoreScheduler:
     def _state(self, request: Any) -> Tracked:
         """Made on first use, because not all of vllm-ascend's schedulers announce new requests."""
         if request.request_id not in self._requests:
-            state = self._requests[request.request_id] = Tracked(request, self._groups, self._lookahead, self._epoch)
+            state = self._requests[request.request_id] = Tracked(
+                request, self._groups, self._lookahead, self._epoch, self._admission.loadable
+            )
             state.has_keys &= self._keyed and (self._hashes_media or not request.mm_features)
         return self._requests[request.request_id]
 
@@ -231,18 +233,15 @@ class StoreScheduler:
         if state.saves:
             self._saver.leaving.add(state)
 
-    def finished(self, request: Any, tables: Any) -> tuple[bool, None]:
-        """Whether vLLM must keep the blocks. It then keeps stepping too, which a pin alone would not make it do."""
+    def finished(self, request: Any, tables: Any) -> None:
         if (state := self._requests.get(request.request_id)) is None:
-            return False, None
+            return
         if state.tables is not None:
             state.tables = [list(table) for table in tables]
             tokens = min(state.stop, max(request.num_prompt_tokens, request.num_tokens - 1))
             self._saver.save(state, tokens)
             self._saver.count_unsaved(state, tokens)
         self._forget(request.request_id)
-        state.delays_free = state.saves > 0  # Never so during a load, since `match` waits for a request's saves.
-        return state.delays_free, None
 
     def _forget(self, request_id: str) -> None:
         self._loaded.discard(request_id)

@@ -27,7 +27,6 @@ class Step(StepMetadata):
     loads: list[Copy] = field(default_factory=list)
     saves: list[Copy] = field(default_factory=list)  # They include what this step computes.
     publishes: list[Transfer] = field(default_factory=list)
-    saved_requests: list[str] = field(default_factory=list)  # To report as `finished_sending`.
     longest_run: int = 0  # The most tokens that this step computes for one request.
     shortest_run_after_load: int = 0
     idle: bool = False  # No request is running, in this step or any other.

@@ -91,7 +91,6 @@ class StoreWorker:
         self._layer_saves, self._saved_layers, self._waited_layers = [], set(), set()
         self._progress.clear()
         self._save_moves = [move for save in step.saves for move in save.moves]
-        self._completions.sent.update(step.saved_requests)
         if self._exchange:
             if step.catalog:
                 self._exchange.catalog = step.catalog

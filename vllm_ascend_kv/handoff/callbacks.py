@@ -53,7 +53,7 @@ class Callbacks:
                 outcome = Failure("bad_message", f"the proxy's answer is wrong: {error}")
             answered(outcome or Failure("timeout", "the proxy never found the other leg"))
 
-        self._spawn(run())
+        self._spawn(run(), answered)
 
     def ask_metaserver(self, url: str, params: dict[str, Any], ended: Callable[[Failure | None], None]) -> None:
         async def run() -> None:
@@ -61,7 +61,7 @@ class Callbacks:
             await asyncio.sleep(0 if isinstance(reply, Failure) else HELLO_GRACE_SECONDS)
             ended(reply if isinstance(reply, Failure) else None)
 
-        self._spawn(run())
+        self._spawn(run(), ended)
 
     async def _post(self, url: str, body: Any, seconds: float) -> bytes | Failure | None:
         """The reply's body, or None for 202."""
@@ -86,7 +86,7 @@ class Callbacks:
             return Failure("router", f"the proxy answered {response.status}: {reply[:300].decode(errors='replace')}")
         return None if response.status == 202 else reply
 
-    def _spawn(self, call: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, call: Coroutine[Any, Any, None], failed: Callable[[Failure], None]) -> None:
         def start() -> None:
             task = self._loop.create_task(call)
             self._tasks.add(task)
@@ -96,6 +96,7 @@ class Callbacks:
             self._tasks.discard(task)
             if not task.cancelled() and task.exception():
                 logger.error("A KV callback failed", exc_info=task.exception())
+                failed(Failure("internal", repr(task.exception())))
 
         self._loop.call_soon_threadsafe(start)
 

@@ -16,7 +16,11 @@ class Stage(enum.Enum):
     OFFERED = "offered"
     LOADING = "loading"  # The workers decide the outcome from here on.
     MISSED = "missed"
+    DECLINED = "declined"  # To break a cycle of engines that each wait for the other's blocks.
     FAILED = "failed"
+
+
+_OPEN = (Stage.SEEKING, Stage.WAITING, Stage.OFFERED, Stage.LOADING)
 
 
 @dataclass
@@ -31,6 +35,7 @@ class OpenClaim:
     attempt: int = 0
     failure: Failure | None = None
     blocks: list[int] = field(default_factory=list)
+    offered_at: float = 0.0
 
 
 class ClaimBook:
@@ -74,7 +79,10 @@ class ClaimBook:
         """The request is done with P, for whatever reason, and never asks again."""
         if claim := self._by_request.pop(request_id, None):
             del self._by_id[claim.id]
-            if claim.stage is not Stage.FAILED:  # A second release could use up a repeated prompt's offer.
+            if claim.stage not in (
+                Stage.FAILED,
+                Stage.DECLINED,
+            ):  # A second release could use up a repeated prompt's offer.
                 self._let_go(claim)
 
     def receive(self, sender: Peer, message: Hello | Offer | OtherVersion, now: float) -> None:
@@ -115,7 +123,7 @@ class ClaimBook:
         elif now > claim.since + self._context.timing.patience:
             self._fail(claim, Failure("timeout", f"P is alive, but no load has begun in {now - claim.since:.0f} s"))
         elif offer.attempt > claim.attempt or (offer.attempt == claim.attempt and claim.stage is Stage.WAITING):
-            claim.offer, claim.attempt = offer.offer, offer.attempt
+            claim.offer, claim.attempt, claim.offered_at = offer.offer, offer.attempt, now
             claim.stage = Stage.OFFERED if offer.state is State.ADMITTED else Stage.WAITING
 
     def tick(self, now: float) -> None:
@@ -129,8 +137,26 @@ class ClaimBook:
             if claim.stage in (Stage.SEEKING, Stage.WAITING, Stage.OFFERED) and now > claim.deadline:
                 detail = "P stopped answering" if claim.producer else "P never made contact"
                 self._fail(claim, Failure("peer_silent", f"{detail}; waited {now - claim.since:.0f} s in all"))
+            elif claim.stage in _OPEN and now > claim.since + timing.patience * (2 if claim.blocks else 1):
+                self._fail(claim, Failure("timeout", f"the hand-off has not ended in {now - claim.since:.0f} s"))
             elif renew and claim.producer and claim.stage in (Stage.WAITING, Stage.OFFERED, Stage.LOADING):
                 self._context.send(claim.producer, Claim(claim.key, claim.id, claim.offer))
+
+    def fail_all(self, failure: Failure) -> None:
+        """Every P gets its blocks back. A load that is under way fails when P no longer confirms it."""
+        for claim in self._by_id.values():
+            if claim.stage in _OPEN:
+                self._fail(claim, failure)
+
+    def decline(self, claim: OpenClaim) -> None:
+        """P gets its blocks back, and the request will be computed here."""
+        claim.stage = Stage.DECLINED
+        self._context.recorder.record("misses_total")
+        logger.warning("This engine is full of KV for its peers; computing transfer %r here", claim.key.transfer)
+        self._let_go(claim)
+
+    def offered(self) -> list[OpenClaim]:
+        return [claim for claim in self._by_id.values() if claim.stage is Stage.OFFERED]
 
     def _miss(self, claim: OpenClaim) -> None:
         claim.stage = Stage.MISSED

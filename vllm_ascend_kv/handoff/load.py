@@ -228,8 +228,8 @@ class Load:
         if plans:
             self._first_read_at = self._first_read_at or now
             read = Read(self, feed.source, self._attempt, layers, plans)
-            self._reads.append(read)
             read.handle = self._start_read(read)
+            self._reads.append(read)
 
     def _check(self) -> Check:
         return Check(self.order.key, self.order.claim, self.order.offer, self._attempt)

@@ -1,9 +1,10 @@
 """D's worker: all its loads, and what it knows of each P."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from vllm_ascend_kv.handoff.context import Context, Failure
+from vllm_ascend_kv.handoff.context import Context, Failure, logger
 from vllm_ascend_kv.handoff.load import ABORTED, Load, Order, Read, Source, StartRead
 from vllm_ascend_kv.handoff.messages import Confirm, Describe, Description, Offer, Ready
 from vllm_ascend_kv.memory.layout import Layout, Unsupported
@@ -38,8 +39,8 @@ class Loader:
 
     def cancel(self, claim: str) -> None:
         if load := self._loads.get(claim):
-            load.fail(ABORTED)
-            self._retire_if_ended(load)
+            with self._working_on(load):
+                load.fail(ABORTED)
 
     def receive(self, sender: Peer, message: Description | Offer | Ready | Confirm, now: float) -> None:
         if isinstance(message, Description):
@@ -50,18 +51,18 @@ class Loader:
         else:
             loads = [self._loads[message.claim]] if message.claim in self._loads else []
         for load in loads:
-            load.receive(sender, message, now)
-            self._retire_if_ended(load)
+            with self._working_on(load):
+                load.receive(sender, message, now)
 
     def read_ended(self, read: Read, failure: Failure | None, now: float) -> bool:
-        counts = read.load.read_ended(read, failure, now)
-        self._retire_if_ended(read.load)
-        return counts
+        with self._working_on(read.load):
+            return read.load.read_ended(read, failure, now)
+        return False
 
     def tick(self, now: float) -> None:
         for load in list(self._loads.values()):
-            load.expire(now)
-            self._retire_if_ended(load)
+            with self._working_on(load):
+                load.expire(now)
         if now >= self._next_heartbeat:
             self._next_heartbeat = now + self._context.timing.heartbeat
             self._asked.clear()
@@ -95,11 +96,22 @@ class Loader:
     def _begin(self, load: Load, now: float) -> None:
         self._producers.move_to_end(load.order.producer)
         sources = self._producers[load.order.producer]
-        if isinstance(sources, Failure):
-            load.fail(sources)
-        else:
-            load.begin(sources, now)
-        self._retire_if_ended(load)
+        with self._working_on(load):
+            if isinstance(sources, Failure):
+                load.fail(sources)
+            else:
+                load.begin(sources, now)
+
+    @contextmanager
+    def _working_on(self, load: Load) -> Iterator[None]:
+        """An exception ends this load and no other."""
+        try:
+            yield
+        except Exception as error:
+            logger.exception("A KV load met an error")
+            load.fail(Failure("internal", repr(error)))
+        finally:
+            self._retire_if_ended(load)
 
     def _retire_if_ended(self, load: Load) -> None:
         if load.ended and self._loads.get(load.order.claim) is load:

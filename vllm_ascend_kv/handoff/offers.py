@@ -20,6 +20,7 @@ from vllm_ascend_kv.handoff.messages import (
     State,
     TransferStatus,
 )
+from vllm_ascend_kv.handoff.tickets import MAX_CLAIMS
 from vllm_ascend_kv.transport.channel import Peer
 
 MAX_OFFERS = 65536
@@ -46,6 +47,7 @@ class OpenOffer:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     state: State = State.QUEUED
     attempt: int = 0
+    is_shared: bool = False  # While one claim is open, it takes more: a router gives one ticket to all samples.
     leases: dict[str, _Lease] = field(default_factory=dict)
     ended: dict[str, str] = field(default_factory=dict)  # Claim to why it failed; empty if it was released.
     held: list[int] | None = None  # Set when the request has finished.
@@ -155,7 +157,16 @@ class OfferBook:
             return named if named and named.knows(message.claim) else None
         known = (offer for offer in offers.values() if offer.knows(message.claim))
         vacant = (offer for offer in offers.values() if offer.unclaimed > 0)
-        return next(known, None) or next(vacant, None)
+        in_use = (
+            offer for offer in offers.values() if offer.is_shared and offer.leases and -offer.unclaimed < MAX_CLAIMS
+        )
+        return next(known, None) or next(vacant, None) or (next(in_use, None) if isinstance(message, Claim) else None)
+
+    def give_up_unfinished(self, reason: str) -> None:
+        for offer in list(self._offers.values()):
+            if offer.held is None:
+                self._context.report(offer.key, None, Failure("stalled", reason))
+                self._close(offer, reason)
 
     def tick(self, now: float) -> None:
         timing, say_hello = self._context.timing, now >= self._next_hello

@@ -65,6 +65,11 @@ class Group(msgspec.Struct, frozen=True, array_like=True):
         reach = 1 if self.recurrent else tokens if self.reach is None else self.reach
         return range(max(0, tokens - reach) // self.block_size, -(-tokens // self.block_size))
 
+    def loses_a_block_at(self, tokens: int) -> bool:
+        """vllm-ascend's kernels read one token more than vLLM's window. Here it is in a block that vLLM omits."""
+        starts_a_block = self.reach is not None and tokens > self.reach and (tokens - self.reach) % self.block_size == 0
+        return starts_a_block and tokens % self.block_size != 0  # A local hit, which lacks it too, ends with a block.
+
 
 class Layer(msgspec.Struct, frozen=True, array_like=True):
     """The layer's heads are cut into `shards` equal parts. Several ranks may hold the same one."""
