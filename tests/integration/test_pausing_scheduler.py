@@ -195,3 +195,41 @@ def test_a_request_resumes_without_draft_placeholders(async_scheduling):
             scheduler.update_from_output(output, runner_output(ids, [[5] for _ in ids]))
             before = ids
         assert len(resumed_with) > 4 and not any(resumed_with)
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+@pytest.mark.parametrize("waits_for", ["P", "another package's connector", "its grammar"])
+def test_a_request_that_only_waits_keeps_nobody_out(async_scheduling, policy, waits_for):
+    caps, config = (
+        Caps(5, context=300, turn_steps=1),
+        handoff_config("consumer") if waits_for == "P" else IDLE_CONNECTOR,
+    )
+    with (
+        RigEngine(handoff_config("producer"), layers=layers_of("full")) as p,
+        Watched(caps, config, policy, async_scheduling=async_scheduling) as d,
+    ):
+        low = int(policy == "priority")
+        stream = d.submit(random_prompt(20), max_tokens=100, priority=low)
+        d.step()
+        prompt = random_prompt(290, 1)
+        long = both_at_once(p, d, prompt)[1] if waits_for == "P" else d.submit(prompt)
+        if waits_for == "its grammar":
+            long.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+        elif waits_for != "P":
+            d.scheduler.connector.get_num_new_matched_tokens = lambda asked, _: (None if asked is long else 0, False)
+        for seed in range(3 * OVERDUE_TURNS):
+            short = d.submit(random_prompt(10, seed), max_tokens=1, priority=low)
+            d.step()
+            assert d.batches[-1] == [stream, short]
+
+
+def test_a_request_that_does_not_fit_is_overtaken_but_not_for_ever(async_scheduling):
+    with Watched(Caps(requests=5, context=100, turn_steps=1), async_scheduling=async_scheduling) as engine:
+        engine.submit(random_prompt(10), max_tokens=3)
+        engine.step()
+        long = engine.submit(random_prompt(95, 1), max_tokens=1)
+        for seed in range(2 * OVERDUE_TURNS):
+            short = engine.submit(random_prompt(10, seed), max_tokens=3)
+            engine.step()
+            assert seed >= OVERDUE_TURNS or short in engine.batches[-1]
+        assert long.is_finished()

@@ -2,11 +2,14 @@
 
 Requests stand in a line. Each step takes them by priority, then by their place, for as long as they fit the caps. After
 every turn the paused ones move to the front, so each reaches the head of the line, where it runs whatever its size.
+
+A waiting request that does not fit is passed over. So that it cannot starve, it becomes overdue some turns after the
+first later arrival has overtaken it, and those behind it then wait until it has started.
 """
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,10 +40,12 @@ class Step:
     paused: set[str] = field(default_factory=set)
     first_paused_priority: float = math.inf
 
+    @property
+    def is_full(self) -> bool:
+        return self.requests >= self.caps.requests
+
     def fits(self, demand: Demand) -> bool:
-        return not self.requests or (
-            self.requests < self.caps.requests and self.context + demand.context <= self.caps.context
-        )
+        return not self.requests or (not self.is_full and self.context + demand.context <= self.caps.context)
 
     def admits(self, demand: Demand) -> bool:
         """Whether a waiting request may start. Paused requests of its priority come first."""
@@ -59,6 +64,7 @@ class Policy:
         self._paused_at: dict[str, int] = {}
         self._overdue: set[str] = set()
         self._next_reservation = 0
+        self._overtaken_at: dict[str, int] = {}
 
     def plan(self, admitted: Mapping[str, Demand], waiting: Demand | None = None) -> Step:
         """Choose the requests to pause. Room is left for the next `waiting` request if it outranks some of them."""
@@ -90,9 +96,19 @@ class Policy:
         self._paused_at = {name: self._paused_at.get(name, self._steps) for name in step.paused}
         return step
 
-    def note_admission(self) -> None:
-        """A waiting request started, so leaving room for the next is worth it."""
+    def note_admission(self, overtaken: Iterable[str], waiting: Container[str]) -> None:
+        """A waiting request started, so leaving room for the next is worth it. `overtaken` had arrived before it."""
         self._next_reservation = 0
+        since = {**dict.fromkeys(overtaken, self._steps), **self._overtaken_at}
+        self._overtaken_at = {name: step for name, step in since.items() if name in waiting}
+
+    def is_overdue(self, name: str) -> bool:
+        """Whether this waiting request has been overtaken for long enough."""
+        return self._steps - self._overtaken_at.get(name, self._steps) >= OVERDUE_TURNS * self.caps.turn_steps
+
+    def note_not_ready(self, name: str) -> None:
+        """The request could not have used the room, so it has lost nothing to those that overtook it."""
+        self._overtaken_at.pop(name, None)
 
     def _start_turn(self) -> None:
         self._line.sort(key=lambda name: name not in self._paused_at)
