@@ -18,6 +18,8 @@ LOOKUP_GRACE_SECONDS = 0.005
 
 
 class Fetcher:
+    """The scheduler's side of lookups and fetches. It blocks for at most `LOOKUP_GRACE_SECONDS` a step."""
+
     def __init__(self, tier: Tier, finder: Finder, options: StoreOptions, recorder: Recorder) -> None:
         self._tier, self.finder, self._options, self._recorder = tier, finder, options, recorder
         self._grace = LOOKUP_GRACE_SECONDS
@@ -37,15 +39,19 @@ class Fetcher:
             state.lookup, started = self.finder.start(lacking), time.monotonic()
             wait([state.lookup.answer], max(0, self._grace))
             self._grace -= time.monotonic() - started
-        answer, overdue = state.lookup.answer, time.monotonic() - state.lookup.deadline
-        if not answer.done():
-            if overdue < 0:
+        lookup = state.lookup
+        if not lookup.answer.done():
+            if not self.finder.gives_up(lookup):
                 return False
-            answer.cancel()
+            lookup.answer.cancel()
             self._recorder.record("failures_total", 1, "pool_lookup")
-            self.finder.pool.suspend("a lookup took longer than 'lookup_seconds'")
-        elif not answer.exception() and not self._fetch(state, answer.result(), overdue < self._options.fetch_seconds):
-            return False
+        elif not lookup.answer.exception():
+            may_wait = bool(self._tier.ledger) and time.monotonic() < lookup.deadline + self._options.fetch_seconds
+            # Measuring the hit takes as long as the prompt is, so it is repeated only when the room has changed.
+            is_still_full = may_wait and lookup.held_when_full == self._tier.index.held
+            if is_still_full or not self._fetch(state, lookup.answer.result(), may_wait):
+                lookup.held_when_full = self._tier.index.held
+                return False
         state.asked_pool, state.lookup = True, None
         return True
 
@@ -61,7 +67,7 @@ class Fetcher:
             room = self._tier.index.capacity - self._tier.index.held + sum(entry.holds > 0 for entry in present)
             if len(needed) <= room:
                 break
-            if may_wait and self._tier.ledger:
+            if may_wait:
                 return False
             tokens = state.longest_hit(has, state.local + (tokens + 1 - state.local) * room // len(needed))
         else:

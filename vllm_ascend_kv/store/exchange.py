@@ -7,7 +7,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cache, partial
 from itertools import pairwise
@@ -160,8 +160,11 @@ class Exchange:
             with self._receiving:
                 statuses = self.pool.get(*_columns(placed))
             for (thing, address, data), status in zip(placed, statuses, strict=True):
+                if status == MISSING:
+                    return self._fail(job, "pool_evicted")
                 if status < 0:
-                    return self._fail(job, "pool_evicted" if status == MISSING else "pool_read")
+                    self._remove_wrong_sizes(each for each, its in zip(batch, statuses, strict=True) if its < 0)
+                    return self._fail(job, "pool_read")
                 with job.lock:
                     if job.over:
                         return None
@@ -178,6 +181,13 @@ class Exchange:
                 self._recorder.record("bytes_total", thing.size - CHECKSUM_BYTES, "pool")
         finally:
             self._fetch_buffers.put(buffer)
+
+    def _remove_wrong_sizes(self, unread: Iterable[_Object]) -> None:
+        """Mooncake refuses to read such an object, and while it exists no engine writes a good one."""
+        for thing in unread:
+            if 0 <= (size := self.pool.size(thing.name)) != thing.size:
+                logger.warning("Removing %s from the KV pool: it has %d bytes, not %d", thing.name, size, thing.size)
+                self.pool.remove(thing.name)
 
     def _publish(self, job: Progress, saves: list[Future[None]]) -> None:
         for save in saves:

@@ -151,6 +151,10 @@ class Pool:
         self.client.put_from(name, buffer.region.start, len(value), placement)
         self._engine.unregister([buffer.region])
 
+    def size(self, name: str) -> int:
+        """The object's length, or a negative status."""
+        return self.client.get_size(name) if self.available else MISSING
+
     def remove(self, name: str) -> None:
         if self.available:
             self.client.remove(name, True)

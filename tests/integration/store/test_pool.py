@@ -144,12 +144,18 @@ def test_s1_eviction_between_lookup_and_load_is_a_miss_from_there_on(pool, clien
     objects = objects_by_block(pool, writer, prompt := fresh_prompt(5 * B + 1))
     finder = store_scheduler(reader)._fetcher.finder
     find = finder._find
-    monkeypatch.setattr(finder, "_find", lambda keys: (find(keys), client.remove(objects[2][-1], True))[0])
+
+    def find_then_evict(keys):
+        found = yield from find(keys)
+        client.remove(objects[2][-1], True)
+        return found
+
+    monkeypatch.setattr(finder, "_find", find_then_evict)
     assert serve(reader, prompt) == (0, 2 * B)
     assert reader.metric("failures_total", "pool_evicted") == 1
 
 
-@pytest.mark.parametrize("damage", ["one bit", "another key's object", "cut short"])
+@pytest.mark.parametrize("damage", ["one bit", "another key's object", "cut short", "too long"])
 def test_s2_a_damaged_object_is_a_miss(pool, client, writer, reader, damage):
     objects = objects_by_block(pool, writer, prompt := fresh_prompt(5 * B + 1))
     name = objects[2][1]
@@ -158,14 +164,14 @@ def test_s2_a_damaged_object_is_a_miss(pool, client, writer, reader, damage):
         "one bit": good[:99] + bytes([good[99] ^ 1]) + good[100:],
         "another key's object": client.get(objects[1][1]),
         "cut short": good[:-64],
+        "too long": good + bytes(64),
     }[damage]
     assert client.remove(name, True) == client.put(name, bad) == 0
-    cause = "pool_read" if damage == "cut short" else "pool_checksum"
+    cause = "pool_read" if len(bad) != len(good) else "pool_checksum"
     before = reader.metric("failures_total", cause)
     assert serve(reader, prompt) == (0, 2 * B)
     assert reader.metric("failures_total", cause) == before + 1
-    if cause == "pool_checksum":
-        assert client.get(name) == good
+    assert client.get(name) == good
 
 
 def test_s2_a_put_that_never_ended_is_not_visible(pool, client, writer, reader):
