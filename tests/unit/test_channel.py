@@ -1,8 +1,10 @@
 import contextlib
 import queue
+import resource
 import time
 
 import pytest
+import zmq
 
 from tests.support.protocol import D, P
 from vllm_ascend_kv.transport import channel
@@ -124,3 +126,20 @@ def test_only_numeric_addresses_pass(address):
 def test_ipv6_addresses_pass():
     assert split_address("[::1]:80") == ("::1", 80)
     assert split_address("[fe80::1%eth0]:80") == ("fe80::1%eth0", 80)
+
+
+def test_each_of_2048_peers_is_connected_once_even_under_a_low_soft_limit_on_files(listen, monkeypatch):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limits[1] < 4 * 2048:
+        pytest.skip("the hard limit on open files is too low")
+    connected = []
+    monkeypatch.setattr(zmq.Socket, "connect", lambda _, address: connected.append(address))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        a = listen()
+        for port in [*range(1, 2049)] * 3:
+            a.send(Peer(f"127.0.0.1:{port}"), b"hello")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        monkeypatch.undo()
+    assert len(connected) == len(set(connected)) == 2048

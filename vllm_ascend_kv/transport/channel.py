@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import logging
 import re
+import resource
 import secrets
 import threading
 import time
@@ -20,11 +21,14 @@ logger = logging.getLogger("vllm.ascend_kv")
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 16 << 20
-MAX_PEERS = 512
+MAX_PEERS = 4096
 MAX_QUEUED_MESSAGES = 4096
 TICK_SECONDS = 0.25
 IDLE_PEER_SECONDS = 60.0
 _SIGNATURE_PURPOSE = "control"
+_FILES_PER_PEER = (
+    4  # Our socket takes two and the peer's connection to us one. One is left for the rest of the process.
+)
 
 
 def join_address(host: str, port: int) -> str:
@@ -96,11 +100,21 @@ class Codec:
             raise ValueError(str(error)) from None
 
 
+def _make_room_for_peers() -> int:
+    """Raise the soft limit on open files, as vLLM's server does. Returns how many peers may stay connected."""
+    wanted, (soft, hard) = MAX_PEERS * _FILES_PER_PEER, resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := min(wanted, hard), hard))
+    return min(MAX_PEERS, soft // _FILES_PER_PEER)
+
+
 class Channel:
     """One inbox and its thread. `start` names the functions that the thread calls; any thread may send."""
 
     def __init__(self, message_type: Any, host: str, ports: range | None, trust: Trust) -> None:
+        self._max_peers = _make_room_for_peers()
         self._context = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, 2 * self._max_peers + 16)  # A closed socket counts for a while longer.
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         self._inbox = self._context.socket(zmq.PULL)
@@ -112,7 +126,7 @@ class Channel:
         self._send_lock = threading.Lock()
         self._closed = False
         self._thread: threading.Thread | None = None
-        self._next_complaint = 0.0
+        self._next_complaint: dict[str, float] = {}
 
     def _bind(self, host: str, ports: range | None) -> str:
         problem = None
@@ -144,7 +158,8 @@ class Channel:
         if address in self._outboxes:
             socket, _ = self._outboxes.pop(address)
         else:
-            if len(self._outboxes) >= MAX_PEERS:
+            if len(self._outboxes) >= self._max_peers:
+                self._complain("Over %d KV peers, so messages reconnect; see `ulimit -n`", self._max_peers)
                 self._outboxes.popitem(last=False)[1][0].close()
             host, port = split_address(address)
             socket = self._context.socket(zmq.PUSH)
@@ -173,13 +188,16 @@ class Channel:
         try:
             sender, message, tell_version = self._codec.decode(frame)
         except ValueError as error:
-            if time.monotonic() >= self._next_complaint:
-                self._next_complaint = time.monotonic() + 10
-                logger.warning("Ignoring a KV control message to %s: %s", self.me.address, error)
+            self._complain("Ignoring a KV control message to %s: %s", self.me.address, error)
             return
         if tell_version:
             self.send(sender, message)
         on_message(sender, message)
+
+    def _complain(self, message: str, *arguments: object) -> None:
+        if time.monotonic() >= self._next_complaint.get(message, 0):
+            self._next_complaint[message] = time.monotonic() + 10
+            logger.warning(message, *arguments)
 
     def _close_idle_outboxes(self, now: float) -> None:
         with self._send_lock:
