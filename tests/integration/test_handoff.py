@@ -419,3 +419,12 @@ def test_with_a_secret_only_its_holders_are_heard(monkeypatch, log):
         run(p, d)
         assert [d.computed_tokens[r.request_id] for r in (forged, unlisted, genuine)] == [42, 42, 3]
         assert "not signed" in log.text and "not listed in the option 'metaservers'" in log.text
+
+
+def test_p_makes_one_token_for_our_proxy_whatever_the_limit():
+    with RigEngine(config("producer")) as p:
+        handoff_scheduler(p)._station.callbacks.visit = lambda *_: None
+        invitation = {"transfer": "truncated", "callback": "http://127.0.0.1/unused"}
+        request = p.submit(range(20), {**PREFILL, "invitation": invitation}, max_tokens=9)
+        run(p, until=request.is_finished)
+        assert request.num_output_tokens == 1

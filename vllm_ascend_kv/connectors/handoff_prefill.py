@@ -83,6 +83,7 @@ class PrefillSide:
         if tokens and recurrent:
             compat.drop_last_prompt_token(request)
         if leg.invitation:
+            request.max_tokens = 1  # Our proxy leaves the client's limit in place where it decides how a prompt is cut.
             self._visit(leg.invitation.callback, offer)
 
     def _visit(self, url: str, offer: OpenOffer) -> None:

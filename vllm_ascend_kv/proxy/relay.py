@@ -93,13 +93,13 @@ class Relay:
         return answer
 
     async def _forward_stream(self, answer: aiohttp.ClientResponse, cached_tokens: CachedTokens) -> None:
-        held = b""
+        held = bytearray()
         async for events in replies.whole_events(answer.content):
             events, cut = (events, b"") if self.stops_at_recomputed else replies.split_before_cut(events)
             if self.response is None and replies.starts_the_answer(events):
                 self.response = _EventStream(status=answer.status, headers=_forwarded(answer.headers))
                 self.answered_at = time.monotonic()
-                events = held + events
+                events = bytes(held) + events
             if self.response is None:
                 held += events
             elif events:

@@ -10,6 +10,8 @@ from vllm_ascend_kv.proxy.errors import ErrorReply
 from vllm_ascend_kv.proxy.requests import PARAMS, RESPONSES, decode_fields
 
 EVENT_END = b"\n\n"
+MAX_EVENT_BYTES = 256 << 20
+_MAX_OPENING_CHOICES_BYTES = 4096  # Longer `choices` hold more than a role.
 
 # Quotes inside a JSON string are escaped, so generated text cannot look like these.
 _CACHED_TOKENS = b'"cached_tokens":'
@@ -21,13 +23,18 @@ _OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress"
 
 async def whole_events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
     """Yields all the server-sent events that have fully arrived, however the network cut them."""
-    partial = b""
+    partial = bytearray()
     async for chunk in stream.iter_any():
-        events, end, partial = (partial + chunk).rpartition(EVENT_END)
-        if end:
-            yield events + end
+        searched = max(0, len(partial) - len(EVENT_END) + 1)
+        partial += chunk
+        if (end := partial.rfind(EVENT_END, searched)) >= 0:
+            cut = end + len(EVENT_END)
+            events, partial = bytes(memoryview(partial)[:cut]), partial[cut:]
+            yield events
+        if len(partial) > MAX_EVENT_BYTES:
+            raise ErrorReply.saying(502, f"The engine sent an event of over {MAX_EVENT_BYTES >> 20} MiB.")
     if partial:
-        yield partial
+        yield bytes(partial)
 
 
 def starts_the_answer(events: bytes) -> bool:
@@ -36,7 +43,10 @@ def starts_the_answer(events: bytes) -> bool:
         if not line.startswith(b"data:"):
             continue
         data = line.removeprefix(b"data:").strip()
-        match _parsed(data):
+        fields = _fields_of(data)
+        if len(fields.get("choices", b"")) > _MAX_OPENING_CHOICES_BYTES:
+            return True
+        match {name: _parsed(fields[name]) for name in ("error", "type", "choices") if name in fields}:
             case {"error": {"code": int(status)}} if 400 <= status < 600:
                 raise ErrorReply(status, data)
             case {"type": kind} if kind in _OPENING_EVENTS:
@@ -92,24 +102,25 @@ def needs_editing(data: bytes) -> bool:
 
 
 def cached_tokens_of(reply: bytes) -> int:
-    match _parsed(reply):
-        case {"usage": dict(usage)}:
-            for name in _USAGE_DETAILS:
-                match usage.get(name):
-                    case {"cached_tokens": int(count)}:
-                        return count
+    if isinstance(usage := _parsed(_fields_of(reply).get("usage", b"")), dict):
+        for name in _USAGE_DETAILS:
+            match usage.get(name):
+                case {"cached_tokens": int(count)}:
+                    return count
     return 0
 
 
 def edit_document(document: bytes, cached_tokens: int | None) -> bytes:
     """Removes the transfer parameters and, unless it is None, puts `cached_tokens` in the usage."""
-    try:
-        fields: dict[str, Any] = decode_fields(document)
-    except ValueError:
+    if not (fields := _fields_of(document)):
         return document
+    if response := _fields_of(fields.get("response", b"")):  # An event of the Responses API.
+        fields["response"] = _edited(response, cached_tokens)
+    return msgspec.json.encode(_edited(fields, cached_tokens))
+
+
+def _edited(fields: dict[str, Any], cached_tokens: int | None) -> dict[str, Any]:
     fields.pop(PARAMS, None)
-    if "response" in fields:
-        fields["response"] = msgspec.Raw(edit_document(bytes(fields["response"]), cached_tokens))
     if cached_tokens is not None and isinstance(usage := _parsed(fields.get("usage", b"")), dict):
         for details in map(usage.get, _USAGE_DETAILS):
             if isinstance(details, dict) and "cached_tokens" in details:
@@ -117,7 +128,7 @@ def edit_document(document: bytes, cached_tokens: int | None) -> bytes:
                 if details.get("cached_tokens_per_turn"):
                     details["cached_tokens_per_turn"][0] = cached_tokens
         fields["usage"] = usage
-    return msgspec.json.encode(fields)
+    return fields
 
 
 def edit_events(events: bytes, cached_tokens: int | None) -> bytes:
@@ -129,8 +140,16 @@ def edit_events(events: bytes, cached_tokens: int | None) -> bytes:
     )
 
 
+def _fields_of(document: bytes) -> dict[str, Any]:
+    """Still encoded, since log-probabilities and echoed tools can be huge. Empty for what is not a JSON object."""
+    try:
+        return decode_fields(document)
+    except ValueError:
+        return {}
+
+
 def _parsed(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None

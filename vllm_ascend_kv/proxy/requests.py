@@ -1,6 +1,7 @@
 """A client's request, and the bodies that the two engines get for it."""
 
 import codecs
+import itertools
 from typing import Any
 
 import msgspec
@@ -13,8 +14,9 @@ CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
 PARAMS = "kv_transfer_params"
 
-# Values stay as the bytes that the client sent: faster, and nothing is lost in a round trip.
-decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+# A decoded field or value takes many times its bytes in time and memory, so their number is limited as well.
+MAX_FIELDS = 1024
+MAX_VALUES = 1 << 20
 
 _ONE_TOKEN: dict[str, dict[str, Any]] = {
     COMPLETIONS: {"max_tokens": 1},
@@ -22,10 +24,45 @@ _ONE_TOKEN: dict[str, dict[str, Any]] = {
     RESPONSES: {"max_output_tokens": 1, "store": False},
 }
 _DECODE_ONLY = {"stream", "stream_options", "n", "best_of", "max_tokens", "min_tokens", "structured_outputs"}
+_ANSWER_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _PROMPT_PARTS = ("model", "cache_salt", "tools", "instructions", "prompt", "messages", "input")
+_PROMPTS = ("prompt", "prompt_embeds", "messages", "input")
+
+
+class TooMany(ValueError):
+    """A JSON document is over `MAX_FIELDS` or `MAX_VALUES`."""
+
+
+class _Name(str):
+    """msgspec calls a hook for each key of a type that it does not know, which lets us count keys as it reads them."""
+
+
+def decode_fields(document: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
+    """A JSON object's fields. Values stay as the bytes that were sent: faster, and nothing is lost in a round trip."""
+    count = itertools.count(1)
+
+    def counted(_: type, name: str) -> _Name:
+        if next(count) > MAX_FIELDS:
+            raise OverflowError  # msgspec would turn a ValueError into its own.
+        return _Name(name)
+
+    try:
+        fields = msgspec.json.decode(document, type=dict[_Name, msgspec.Raw], dec_hook=counted)
+    except OverflowError:
+        raise TooMany(f"an object with over {MAX_FIELDS} fields") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    return {str(name): value for name, value in fields.items()}
+
+
+def _has_too_many_values(document: bytes) -> bool:
+    """Counted without parsing, so commas and brackets in strings count too."""
+    return len(document) > MAX_VALUES and sum(map(document.count, b",[{")) > MAX_VALUES
 
 
 class ClientRequest:
+    """A request's body, decoded no further than routing needs."""
+
     def __init__(self, route: str, body: bytes) -> None:
         self.route = route
         try:
@@ -35,7 +72,11 @@ class ClientRequest:
                 extras = decode_fields(self._fields["vllm_xargs"])
                 extras.pop(PARAMS, None)
                 self._fields["vllm_xargs"] = msgspec.Raw(msgspec.json.encode(extras))
-        except (ValueError, RecursionError) as error:
+            if _has_too_many_values(b"".join(raw for name, raw in self._fields.items() if name not in _PROMPTS)):
+                raise TooMany(f"over {MAX_VALUES} values beside its prompt")
+        except TooMany as error:
+            raise ErrorReply.saying(413, f"The request's body has {error}.") from None
+        except ValueError as error:
             raise ErrorReply.saying(400, f"The request's body must be a JSON object: {error}") from error
         samples = self._samples()
         self.samples = samples or 1
@@ -43,9 +84,9 @@ class ClientRequest:
         self.suits_a_handoff = samples is not None and not self._needs_one_engine()
 
     def field(self, name: str) -> Any:
-        """The decoded value, or None. It is also None if it is nested too deeply to decode."""
+        """The decoded value, or None. It is also None if it is nested too deeply, or is a prompt too big to decode."""
         try:
-            return msgspec.json.decode(self._raw(name))
+            return None if _has_too_many_values(raw := self._raw(name)) else msgspec.json.decode(raw)
         except (ValueError, RecursionError):
             return None
 
@@ -61,11 +102,22 @@ class ClientRequest:
         return b"".join(self._fields.get(name, b"") for name in _PROMPT_PARTS)
 
     def prefill_body(self, params: dict[str, Any]) -> bytes:
-        fields = {name: value for name, value in self._fields.items() if name not in _DECODE_ONLY}
-        return msgspec.json.encode({**fields, **_ONE_TOKEN[self.route], "stream": False, PARAMS: params})
+        fields: dict[str, Any] = {name: raw for name, raw in self._fields.items() if name not in _DECODE_ONLY}
+        fields = {**fields, **_ONE_TOKEN[self.route], "stream": False, PARAMS: params}
+        if self._is_cut_to_fit():
+            # vLLM 0.23 keeps what fits beside the answer, so P needs D's limit. Its connector stops it after a token.
+            fields = {name: value for name, value in fields.items() if name not in _ANSWER_LIMITS}
+            fields |= {name: self._fields[name] for name in _ANSWER_LIMITS if self.has(name)}
+        return msgspec.json.encode(fields)
 
     def decode_body(self, params: dict[str, Any] | None, **more: Any) -> bytes:
         return msgspec.json.encode({**self._fields, **more, **({PARAMS: params} if params else {})})
+
+    def _is_cut_to_fit(self) -> bool:
+        """Whether the engine decides how much of a long prompt to keep."""
+        if self.route == RESPONSES:
+            return self.has("truncation") and self.field("truncation") != "disabled"
+        return self._raw("truncate_prompt_tokens").lstrip(b'" ').startswith(b"-")
 
     def _needs_one_engine(self) -> bool:
         return (

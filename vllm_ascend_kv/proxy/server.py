@@ -97,6 +97,8 @@ class Proxy:
         if route not in (COMPLETIONS, CHAT, RESPONSES):
             return await ask_decode_engines(self.fleet, relay, None)
         try:
+            if (request.content_length or 0) > request.client_max_size:  # No need to read it.
+                raise web.HTTPRequestEntityTooLarge(request.client_max_size, request.content_length or 0)
             parsed = ClientRequest(route, await request.read())
         except web.HTTPRequestEntityTooLarge:
             limit = request.client_max_size // MIB
