@@ -13,12 +13,14 @@ from vllm.v1.worker.gpu_worker import Worker
 from vllm_ascend_kv.cpu_platform import chosen_layout, kernels
 from vllm_ascend_kv.cpu_platform.layouts import lay_out
 from vllm_ascend_kv.cpu_platform.platform import DEFAULT_CACHE_BYTES
+from vllm_ascend_kv.cpu_platform.releases import naming_supported_releases
 
 # Activation layers look these up when they are built, even though they go on to use plain PyTorch.
-_UNUSED_KERNELS = ("gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick")
+_UNUSED_KERNELS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick")
 
 
 class HostWorker(CPUWorker):
+    @naming_supported_releases()
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         Worker.__init__(self, *args, **kwargs)  # CPUWorker's own needs a kernel, for NUMA binding.
         self.parallel_config.disable_custom_all_reduce = True
@@ -37,6 +39,14 @@ class HostWorker(CPUWorker):
         allocate = getattr(owner, name)
         setattr(owner, name, lambda *args, **kwargs: self._lay_out(allocate(*args, **kwargs)))
 
+    @naming_supported_releases()
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+
+    @naming_supported_releases()
+    def init_device(self) -> None:
+        super().init_device()
+
     def _lay_out(self, caches: dict[str, Any]) -> dict[str, Any]:
         layout = chosen_layout()
         if layout != "fused":
@@ -48,6 +58,7 @@ class HostWorker(CPUWorker):
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes or DEFAULT_CACHE_BYTES
 
+    @naming_supported_releases()
     def compile_or_warm_up_model(self) -> Any:
         """Run one token, so that a model which needs a missing kernel fails now and not on its first request."""
         self.model_runner._dummy_run(1)
