@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from tests.support.acl import ROOT
+from tests.emulator.build import ROOT
 
 BUILD = "import sys; from setuptools import build_meta; print(getattr(build_meta, sys.argv[1])(sys.argv[2]))"
 COPY = """

@@ -3,7 +3,6 @@
 import ctypes
 from functools import cache
 
-from tests.emulator.build import ROOT as ROOT
 from tests.emulator.build import acl_library
 
 COPY_CALLS = ("aclrtMemcpyAsync", "aclrtMemcpy2dAsync", "aclrtMemcpyBatchAsync")
