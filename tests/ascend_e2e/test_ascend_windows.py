@@ -1,4 +1,4 @@
-"""vllm-ascend's kernels read one token more than vLLM's sliding window, and that token can lie in a block of its own."""
+"""vllm-ascend reads one token more than vLLM's sliding window, and that token can lie in a block of its own."""
 
 from functools import partial
 

@@ -7,7 +7,6 @@ and in half of the schedules some faults. A schedule fails unless every answer i
 block returns, and, without faults, no request fails.
 """
 
-import logging
 import os
 import sys
 from collections import Counter
@@ -22,7 +21,7 @@ from tests.support.multi import multi_config
 from tests.support.pool import store_config
 from tests.support.rig import IS_OLD_VLLM, RequestStatus, RigEngine, expected_output
 from tests.support.simulated_runtime import Host, Injected, Runtime
-from tests.support.simulation_world import FOREVER, Violation, Weather, require
+from tests.support.simulation_world import FOREVER, Violation, Weather, replayable, require
 from vllm_ascend_kv.handoff.context import Failure
 from vllm_ascend_kv.handoff.tickets import Pairing
 
@@ -30,7 +29,7 @@ BLOCK, LONGEST_PROMPT, LONGEST_ANSWER = 16, 160, 24
 LEASE, STALL, DEADLINE = 2.0, 8.0, 120.0
 OPTIONS = {"lease_seconds": LEASE, "offer_seconds": 2 * LEASE, "stall_seconds": STALL, "host_size": "64KiB"}
 MODELS = [("full", "full")] * 3 + [("window",)] + ([] if IS_OLD_VLLM else [("full", "window"), ("full", "state")])
-FAULTS = ("abort", "abort", "kill", "freeze", "hang", "exception", "weather")
+FAULTS = ("abort", "abort", "kill", "freeze", "hang", "hang", "exception", "exception", "weather")
 
 
 class Engine:
@@ -65,6 +64,7 @@ class Engine:
             flags["scheduler_cls"] = f"vllm_ascend.core.recompute_scheduler.{prefix}RecomputeScheduler"
         elif not recompute_scheduler and runtime.chance(0.25):
             flags["scheduler_cls"] = "vllm_ascend_kv.PausingScheduler"
+        self._preempts_at_random = role != "consumer" and not recompute_scheduler and runtime.chance(0.5)
         self.description = f"{name}: {role}, {config}, {flags}, {settings}"
         with patch.dict(os.environ, ASCEND_KV_MAX_STEP_CONTEXT=pick(["100", "300"])):
             self.rig = RigEngine(
@@ -114,6 +114,12 @@ class Engine:
                 raise
             self.host.stopped_until = FOREVER  # Ending the engine is a right answer to a failed background job.
             return
+        for request in list(self.rig.scheduler.running) if self._preempts_at_random else ():
+            # As when another request needs a block while this one's last chunk is still running.
+            is_ending = request.max_tokens == 1 and request.num_computed_tokens >= request.num_tokens
+            if is_ending and self.runtime.chance(0.3):
+                self.rig.preempt(request)
+                break
         for watcher in list(self.watchers):
             watcher()
         self._is_stepping = self.rig.busy
@@ -210,23 +216,22 @@ class Schedule:
         """Returns counts of what happened, so that a test can tell that the schedules reach what they are meant to."""
         runtime, pick = self.runtime, self.runtime.random.choice
         with runtime.installed(), ExitStack() as stack:
-            roles, policy, kinds = (
-                pick([("producer", "consumer")] * 3 + [("both", "both")]),
-                pick(["fail", "recompute"]),
-                pick(MODELS),
-            )
+            roles = pick([("producer", "consumer")] * 2 + [("both", "both")])
+            policy, kinds = pick(["fail", "recompute"]), pick(MODELS)
+            self._is_crowded = runtime.chance(0.5)  # Then hardly any two prompts fit a cache together.
             self.engines = [
                 Engine(runtime, name, role, policy, kinds, self._recompute_scheduler)
                 for name, role in zip("AB", roles, strict=True)
             ]
             for engine in self.engines:
                 stack.callback(engine.rig.close)
-                self.trace and self.trace(f"{engine.description}, {kinds}")
+                if self.trace:
+                    self.trace(f"{engine.description}, {kinds}")
             self.clients = {f"c{index}": self._client(f"c{index}", roles) for index in range(pick([2, 4, 8]))}
             runtime.on_visit = lambda role, ticket, reply: self.clients[ticket.transfer].visit(role, ticket, reply)
             faults = runtime.random.sample(FAULTS, pick([0, 0, 0, 1, 2, 3]))
             for fault in faults:
-                runtime.after(runtime.random.random() * pick([0.3, 1.5]), None, self._strike, fault)
+                runtime.after(runtime.random.random() * pick([0.1, 0.3, 1.5]), None, self._strike, fault)
             self._run_to_the_end()
             self._check(faults, roles)
         return self.seen
@@ -235,7 +240,8 @@ class Schedule:
         random = self.runtime.random
         p, d = random.sample(self.engines, 2) if roles[0] == "both" else self.engines
         length = random.choice([1, 2, BLOCK, BLOCK + 1, LONGEST_PROMPT, *random.sample(range(3, LONGEST_PROMPT), 5)])
-        shared = random.choice([0, 0, 2 * BLOCK, length])
+        length = random.randrange(LONGEST_PROMPT - 3 * BLOCK, LONGEST_PROMPT) if self._is_crowded else length
+        shared = random.choice([0, 0, 0, 2 * BLOCK, length])
         prompt = [7 if index < shared else random.randrange(100, 1000) for index in range(length)]
         route = random.choice(["proxy", "proxy", "prefill first", "prefill first", "plain"])
         d = random.choice([p, d]) if route == "plain" else d
@@ -289,7 +295,9 @@ class Schedule:
                 require(is_whole or faults, f"{client.name} ended as {request.status.name} with no fault")
                 self.seen.update(answers=int(is_whole), errors=int(request.status == RequestStatus.FINISHED_ERROR))
                 self.seen.update(preemptions=request.num_preemptions)
+        may_miss = faults or roles[0] == "both" or any(client.samples > 1 for client in self.clients.values())
         for engine in self.engines:
+            require(may_miss or not engine.rig.metric("misses_total"), "D computed a prompt that P had")
             require(engine.gone or not engine.rig.used_blocks, f"{engine.host} keeps {engine.rig.used_blocks} blocks")
             failures = {key for key in engine.rig._samples if key.startswith("failures_total")}
             failures.discard("failures_total:no_swap_space")
@@ -303,16 +311,9 @@ class Schedule:
 def simulate(seeds, **settings):
     """Runs the schedules, and returns what they saw together. An error names its seed."""
     seen = Counter()
-    logging.disable(logging.CRITICAL)
-    try:
-        for seed in seeds:
-            try:
-                seen.update(Schedule(seed, **settings).run())
-            except Exception as error:
-                error.add_note(f"Replay it with: python -m tests.support.engine_simulation {seed}")
-                raise
-    finally:
-        logging.disable(logging.NOTSET)
+    for seed in seeds:
+        with replayable("engine_simulation", seed):
+            seen.update(Schedule(seed, **settings).run())
     return seen
 
 

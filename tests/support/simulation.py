@@ -6,12 +6,11 @@ python -m tests.support.simulation FIRST COUNT   runs many
 
 import collections
 import functools
-import logging
 import sys
 
 from tests.support.simulation_engines import Decoder, Prefiller, Request
 from tests.support.simulation_memory import NUM_BLOCKS, Shape
-from tests.support.simulation_world import FOREVER, TICK_SECONDS, TIMING, Violation, Weather, World, require
+from tests.support.simulation_world import FOREVER, TICK_SECONDS, TIMING, Violation, Weather, World, replayable, require
 from vllm_ascend_kv.handoff.messages import Key
 
 NOTICE_SECONDS = 15.0  # A dead or frozen peer is noticed within this time.
@@ -236,17 +235,10 @@ KINDS = (Chaos,) * 33 + (Outage,) * 8 + (Schedule,) * 8 + (Slow,)
 def run(seeds, trace=None):
     """Counts the outcomes of D's requests, by kind of schedule. A failure names its seed."""
     outcomes = collections.Counter()
-    logging.disable(logging.ERROR)
-    try:
-        for seed in seeds:
-            kind = KINDS[seed % len(KINDS)]
-            try:
-                outcomes.update((kind.__name__, outcome) for outcome in kind(seed, trace).run())
-            except Exception as error:
-                error.add_note(f"To replay it: python -m tests.support.simulation {seed}")
-                raise
-    finally:
-        logging.disable(logging.NOTSET)
+    for seed in seeds:
+        kind = KINDS[seed % len(KINDS)]
+        with replayable("simulation", seed):
+            outcomes.update((kind.__name__, outcome) for outcome in kind(seed, trace).run())
     return outcomes
 
 

@@ -2,7 +2,9 @@
 
 import heapq
 import itertools
+import logging
 import random
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from vllm_ascend_kv.handoff.context import Context, Timing
@@ -23,6 +25,19 @@ class Violation(AssertionError):
 def require(condition, problem):
     if not condition:
         raise Violation(problem)
+
+
+@contextmanager
+def replayable(module, seed):
+    """Runs one schedule without its logs. An error says how to see it again."""
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"To replay it: python -m tests.support.{module} {seed}")
+        raise
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 class Weather(NamedTuple):
