@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 INFO_METRIC = "ascend_kv_engine_info"
+# In place of weights that may be replaced while the engine runs. Only the engines can compare those.
+CHANGING_WEIGHTS = "changing"
 
 
 class EngineInfo(NamedTuple):

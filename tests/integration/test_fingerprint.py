@@ -21,6 +21,7 @@ def engine(role, text_config=None, **fields):
         model = config.model_config
         model.hf_text_config = copy.copy(model.hf_text_config)
         vars(model.hf_text_config).update(text_config or {})
+        config.additional_config = fields.pop("additional_config", {})
         vars(model).update(fields)
 
     return RigEngine(handoff_config(role), configure=configure)
@@ -36,6 +37,9 @@ def engine(role, text_config=None, **fields):
         (TUNED, {"max_model_len": 4096}, {"max_model_len": 32768}, False),
         (TUNED, {"override_generation_config": TUNED}, {}, True),
         ({}, {"hf_config_path": "other/config"}, {}, True),
+        ({}, {"code_revision": "other"}, {}, True),
+        ({}, {"additional_config": {"fp8_mode": "native"}}, {}, True),
+        ({}, {"additional_config": {"fp8_mode": "mxfp8", "weight_nz_mode": 2}, "enforce_eager": True}, {}, False),
     ],
 )
 def test_settings_that_change_the_kv_are_refused(text_config, on_p, on_d, refused):

@@ -354,9 +354,3 @@ def with_media(request, *media):
     request = copy.copy(request)
     request.mm_features = list(media)
     return request
-
-
-def test_a_position_delta_from_a_client_does_not_reach_the_model_runner():
-    with RigEngine(config("consumer")) as d:
-        request = d.submit(fresh(10), {"mrope_position_delta": 1 << 40})
-        assert request.sampling_params.extra_args == {"kv_transfer_params": {}}

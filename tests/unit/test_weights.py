@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from vllm_ascend_kv.weights import weights_identity
+from vllm_ascend_kv.identity.weights import weights_identity
 
 TENSORS = {f"layer.{index}": np.arange(index, index + 1000, dtype=np.float32) for index in range(4)}
 

@@ -146,8 +146,8 @@ def clear(
     master: Master = DEFAULT_MASTER,
 ) -> None:
     """Remove one model's entries. Engines keep what they have in host memory."""
+    from vllm_ascend_kv.identity.weights import weights_identity
     from vllm_ascend_kv.store.objects import model_prefix
-    from vllm_ascend_kv.weights import weights_identity
 
     try:
         weights_id = weights_identity(Path(model)) if model and os.path.exists(model) else model

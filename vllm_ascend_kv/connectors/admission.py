@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.connectors.block_ledger import BlockLedger, Pins
+from vllm_ascend_kv.connectors.identity_scheduler import Identity
 from vllm_ascend_kv.connectors.scheduler_access import SchedulerAccess
 from vllm_ascend_kv.memory.layout import NULL_BLOCK, Group
 from vllm_ascend_kv.metrics import Recorder
@@ -36,6 +37,7 @@ class Admission:
         self.in_flight = compat.InFlight(vllm_config)
         self.ledger = BlockLedger(vllm_config, groups)
         self.scheduler = SchedulerAccess()
+        self.identity = Identity(vllm_config)
         self._refused: dict[str, str] = {}  # The reason for each, until it ends.
         self._unreported: set[str] = set()  # Loads whose end vLLM waits for.
         self._aborted_loads: dict[str, Pins] = {}  # Bytes may still land in their blocks.

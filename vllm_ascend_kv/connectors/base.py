@@ -11,17 +11,23 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorRole,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 
 from vllm_ascend_kv.connectors import compat, decode_only
-from vllm_ascend_kv.connectors.admission import Admission, blocks_between
+from vllm_ascend_kv.connectors.admission import WAIT, Admission, Match, blocks_between
+from vllm_ascend_kv.connectors.identity_step import Answer, Question
+from vllm_ascend_kv.connectors.identity_worker import ModelWatcher
 from vllm_ascend_kv.connectors.parking import Parking
+from vllm_ascend_kv.connectors.prompts import drop_unusable_position_delta
 from vllm_ascend_kv.connectors.stats import PromMetrics, Stats
 from vllm_ascend_kv.engine_info import EngineInfo
 from vllm_ascend_kv.handoff.tickets import RESUBMITS, SEALED
+from vllm_ascend_kv.identity.parameters import Sample
 from vllm_ascend_kv.memory.layout import Group
 from vllm_ascend_kv.metrics import Recorder, Samples
+from vllm_ascend_kv.store.jobs import Report
 
 
 @dataclass
@@ -38,6 +44,21 @@ class StepMetadata(KVConnectorMetadata):
 
     # Only a worker can report a load error. Each request comes with the blocks that its load was to fill.
     failed_requests: dict[str, list[int]] = field(default_factory=dict)
+    question: Question | None = None
+
+    def disown(self, has_other_weights: bool) -> None:
+        """Share none of this step's KV: it was planned before the scheduler heard of new weights or adapters."""
+
+
+@dataclass
+class Reports(KVConnectorWorkerMetadata):
+    """What workers tell the scheduler after a step, beside completions."""
+
+    reports: list[Report]
+    answers: list[Answer] = field(default_factory=list)
+
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.reports + other.reports, self.answers + other.answers)
 
 
 @dataclass
@@ -45,6 +66,7 @@ class Handshake(KVConnectorHandshakeMetadata):
     """One worker's descriptions, by connector name: vLLM 0.23's MultiConnector passes on only its first child's."""
 
     descriptions: dict[str, Any]
+    weights: Sample | None = None
 
 
 _connectors: "weakref.WeakSet[Connector]" = weakref.WeakSet()
@@ -58,6 +80,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     _scheduler: Any
     _admission: Admission
     _worker: Any = None
+    _watcher: ModelWatcher | None = None
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -92,7 +115,14 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     @cached_property
     def _parking(self) -> Parking:
         review = partial(self._admission.review, recorder=self._recorder if self._refuses else None)
-        return Parking(self._scheduler.match, review)
+        return Parking(self._match, review)
+
+    def _match(self, request: Any, local_hit: int) -> Match:
+        salt = request.cache_salt
+        # With a new salt, vLLM has to look the request up in its prefix cache again.
+        if not self._admission.identity.knows(request) or request.cache_salt != salt:
+            return WAIT
+        return self._scheduler.match(request, local_hit)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._admission.allocated(request, num_external_tokens > 0, self._loads_async)
@@ -123,6 +153,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         self._admission.scheduled(scheduler_output)
         self._parking.end_step()
         step = self._scheduler.build(scheduler_output)
+        step.question = self._admission.identity.question(scheduler_output)
         step.failed_requests.update(self._failed_requests)
         self._failed_requests = {}
         self._keep_stepping()
@@ -131,6 +162,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: Any) -> None:
         self._admission.received(connector_output.finished_recving or set())
         self._scheduler.receive(connector_output)
+        if (reports := connector_output.kv_connector_worker_meta) and reports.answers:
+            self._admission.identity.receive(reports.answers)
         self._parking.poll()
         self._keep_stepping()
 
@@ -142,6 +175,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         """vLLM never has to keep a request's blocks, and with them its id: what is still needed is pinned."""
+        self._admission.identity.finished(request)
         params = self._scheduler.finished(request, block_ids)
         self._admission.finished(request)
         self._keep_stepping()
@@ -149,6 +183,10 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
+        if self._watcher and connector_metadata.question:
+            self._watcher.begin_step(connector_metadata.question)
+            if self._watcher.has_unheard_change:
+                connector_metadata.disown(self._watcher.has_unheard_weights)
         self._failed_requests.update(connector_metadata.failed_requests)
         if self._worker:
             self._worker.begin_step(connector_metadata)
@@ -163,11 +201,16 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     def get_handshake_metadata(self) -> Handshake:
         siblings = self._siblings()
-        return Handshake({c._kv_transfer_config.kv_connector: c._worker and c._worker.description() for c in siblings})
+        watcher = self._watcher or ModelWatcher.of_calling_worker(self._vllm_config)
+        for sibling in siblings:
+            sibling._watcher = watcher
+        descriptions = {c._kv_transfer_config.kv_connector: c._worker and c._worker.description() for c in siblings}
+        return Handshake(descriptions, watcher.first_sample if watcher else None)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
         if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
             raise ValueError(f"{type(self).__name__} got another connector's handshake; vLLM 0.23 passes on only one")
+        self._admission.identity.describe_workers([metadata[rank].weights for rank in sorted(metadata)])
         self._scheduler.describe_workers(
             [metadata[rank].descriptions[self._kv_transfer_config.kv_connector] for rank in sorted(metadata)]
         )
@@ -184,6 +227,14 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             worker.close()
         if self.role == KVConnectorRole.SCHEDULER:
             self._scheduler.close()
+            self._admission.identity.close()
+        elif self._watcher:
+            self._watcher.close()
+
+    def reset_cache(self) -> bool:
+        self._admission.identity.reset()
+        self._scheduler.reset()
+        return True
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -196,8 +247,11 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         self._failed_requests = {}
         return completions
 
-    def build_connector_worker_meta(self) -> Any:
-        return self._worker.take_reports() if self._worker else None
+    def build_connector_worker_meta(self) -> Reports | None:
+        reports = self._worker.take_reports() if self._worker else None
+        if self._watcher and (answers := self._watcher.take_answers()):
+            return Reports(reports.reports if reports else [], answers)
+        return reports
 
     def on_new_request(self, request: Any) -> None:
         # Without a queue, vLLM's scheduler dies when a client that chooses its ids sends one twice.
@@ -205,10 +259,11 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         # A client can send any type here through `vllm_xargs`, and vLLM's scheduler dies of all but a dictionary.
         if not isinstance(request.kv_transfer_params, dict):
             request.kv_transfer_params = None
-        else:  # This key serves prompts that come without their media. vLLM's worker dies of a large value.
-            request.kv_transfer_params.pop("mrope_position_delta", None)
+        else:
+            drop_unusable_position_delta(request, self._vllm_config.model_config.max_model_len)
             if self.HANDS_OFF and isinstance(sealed := request.kv_transfer_params.get(SEALED), dict):
                 request.kv_transfer_params = dict(sealed)
+        self._admission.identity.knows(request)  # It starts to find out.
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         completions = self._take_completions()

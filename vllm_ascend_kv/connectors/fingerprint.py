@@ -2,11 +2,16 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm import envs
+
 from vllm_ascend_kv.config import OptionError, Options
-from vllm_ascend_kv.weights import config_identity, weights_identity
+from vllm_ascend_kv.identity.adapters import CONFIG_FILE
+from vllm_ascend_kv.identity.settings import Effect, deciding
+from vllm_ascend_kv.identity.weights import config_identity, weights_identity
 
 # Beyond this `--max-model-len`, vLLM turns on a model's `attn_temperature_tuning`.
 _UNTUNED_TOKENS = 32768
@@ -25,8 +30,52 @@ def fingerprint(vllm_config: Any, options: Options) -> dict[str, str]:
         "sliding_window": str(model.get_sliding_window()),
         "weights": options.weights_id or _weights_id(vllm_config),
         **_occasional(model),
+        **deciding("ModelConfig", Effect.ALL, vars(model)),
+        **deciding("AttentionConfig", Effect.ALL, vars(vllm_config.attention_config)),
+        **deciding("additional_config", Effect.ALL, vllm_config.additional_config or {}),
         **options.namespace(),
     }
+
+
+def adapter_settings(vllm_config: Any, lora_request: Any) -> dict[str, str]:
+    """What decides the effect of an adapter, beside its files."""
+    values = dict(vars(vllm_config.lora_config)) if vllm_config.lora_config else {}
+    if values.get("lora_dtype") == vllm_config.model_config.dtype:
+        del values["lora_dtype"]
+    values["target_modules"] = sorted(values.get("target_modules") or ())
+    settings = deciding("LoRAConfig", Effect.ADAPTED, values)
+    if "enable_mixed_moe_lora_format" in settings:
+        settings["is_3d_lora_weight"] = str(lora_request.is_3d_lora_weight)
+    return settings
+
+
+def expects_weight_updates(vllm_config: Any) -> bool:
+    """Whether the engine has one of the settings through which a server's weights can be replaced."""
+    return bool(
+        envs.VLLM_SERVER_DEV_MODE
+        or vllm_config.weight_transfer_config
+        or vllm_config.parallel_config.worker_extension_cls
+        or (vllm_config.additional_config or {}).get("rl_config")
+    )
+
+
+def checkpoint(vllm_config: Any) -> Path:
+    model = vllm_config.model_config
+    if os.path.exists(model.model):
+        return Path(model.model)
+    names = "model.safetensors", "model.safetensors.index.json", "config.json"
+    return _downloaded(model.model, names, revision=model.revision, cache_dir=vllm_config.load_config.download_dir)
+
+
+def adapter_folder(lora_request: Any) -> Path | None:
+    """Where vLLM reads the adapter from, if that can be told without the network."""
+    if getattr(lora_request, "tensorizer_config_dict", None):
+        return None
+    try:
+        path = os.path.expanduser(lora_request.lora_path)
+        return Path(path) if os.path.isabs(path) or os.path.exists(path) else _downloaded(path, [CONFIG_FILE])
+    except Exception:  # The hubs raise errors of their own for a name that is no repository's.
+        return None
 
 
 def _occasional(model: Any) -> dict[str, str]:
@@ -51,26 +100,23 @@ def _weights_id(vllm_config: Any) -> str:
     try:
         if callable(model.hf_overrides):
             raise ValueError("hf_overrides is a function")
-        checkpoint = Path(model.model) if os.path.exists(model.model) else _downloaded(vllm_config)
         if vllm_config.load_config.load_format == "dummy":
-            return f"dummy-{config_identity(checkpoint)}"
-        return weights_identity(checkpoint)
+            return f"dummy-{config_identity(checkpoint(vllm_config))}"
+        return weights_identity(checkpoint(vllm_config))
     except (OSError, ValueError, ImportError) as error:
         raise OptionError(
             f"cannot identify the weights of {model.model} ({error}); name them with the option 'weights_id'"
         ) from None
 
 
-def _downloaded(vllm_config: Any) -> Path:
-    model = vllm_config.model_config
-    where = {"revision": model.revision, "cache_dir": vllm_config.load_config.download_dir}
+def _downloaded(repository: str, names: Sequence[str], **where: Any) -> Path:
     if os.getenv("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
         from modelscope import snapshot_download
 
-        return Path(snapshot_download(model.model, local_files_only=True, **where))
+        return Path(snapshot_download(repository, local_files_only=True, **where))
     from huggingface_hub import try_to_load_from_cache
 
-    for name in ("model.safetensors", "model.safetensors.index.json", "config.json"):
-        if isinstance(path := try_to_load_from_cache(model.model, name, **where), str):
+    for name in names:
+        if isinstance(path := try_to_load_from_cache(repository, name, **where), str):
             return Path(path).parent
     raise FileNotFoundError("it is not in the download cache")

@@ -9,10 +9,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm_ascend_kv.config import OptionError, handoff_options, log_once
 from vllm_ascend_kv.connectors import decode_only, engine
 from vllm_ascend_kv.connectors.base import Connector
-from vllm_ascend_kv.connectors.fingerprint import fingerprint
+from vllm_ascend_kv.connectors.fingerprint import expects_weight_updates, fingerprint
 from vllm_ascend_kv.connectors.handoff_scheduler import HandoffScheduler
 from vllm_ascend_kv.connectors.handoff_worker import HandoffWorker
-from vllm_ascend_kv.engine_info import EngineInfo
+from vllm_ascend_kv.engine_info import CHANGING_WEIGHTS, EngineInfo
 from vllm_ascend_kv.memory.layout import Unsupported
 
 DEFAULT_KV_PORT = 14579
@@ -41,6 +41,8 @@ class AscendKVLayerwiseConnector(Connector):
         config, identity = vllm_config.kv_transfer_config, {}
         with contextlib.suppress(OptionError):  # An API server on a host of its own may not have the weights.
             identity = fingerprint(vllm_config, handoff_options(config))
+            if expects_weight_updates(vllm_config):
+                identity["weights"] = CHANGING_WEIGHTS
         scheduler = "recompute" if decode_only.uses_recompute_scheduler(vllm_config) else ""
         why_no_prefill = decode_only.why_no_prefill(vllm_config)
         return EngineInfo("handoff", config.kv_role, json.dumps(identity), why_no_prefill, scheduler)
@@ -54,11 +56,7 @@ class AscendKVLayerwiseConnector(Connector):
 
     def on_new_request(self, request: Any) -> None:
         super().on_new_request(request)
-        self._scheduler.add(request)
-
-    def reset_cache(self) -> bool:
-        self._scheduler.reset()
-        return True
+        self._admission.identity.when_known(request, self._scheduler.add)
 
     # A worker's calls.
 

@@ -18,6 +18,7 @@ from vllm_ascend_kv.handoff.doors import Leg
 from vllm_ascend_kv.handoff.messages import Key, Table
 from vllm_ascend_kv.handoff.offers import OfferBook, OpenOffer
 from vllm_ascend_kv.handoff.tickets import Pairing
+from vllm_ascend_kv.identity.prompts import scope_of
 from vllm_ascend_kv.memory.layout import NULL_BLOCK
 
 if TYPE_CHECKING:
@@ -97,6 +98,12 @@ class PrefillSide:
             expect(outcome.claims if isinstance(outcome, Pairing) else 0)
 
         self._station.callbacks.visit(url, "prefill", self._station.ticket(offer.key), answered, expect)
+
+    def give_up_outdated(self) -> None:
+        """The rest of these prompts would be computed with another adapter than their digest names."""
+        for prefill in self._prefills.values():
+            if scope_of(prefill.request).is_outdated:
+                self.book.finish(prefill.offer.request_id, None, time.monotonic())
 
     def allocated(self, request: Any) -> None:
         if (prefill := self._prefills.get(request.request_id)) and not prefill.is_pinned:

@@ -77,6 +77,7 @@ class HandoffScheduler:
         self._in_flight, self._alarm = admission.in_flight, Alarm()
         self._stall_seconds = options.stall_seconds or STALL_LEASES * options.lease_seconds
         self._stepped_at = self._moved_at = time.monotonic()
+        self._is_named = options.weights_id is not None
         self._swap: StoreScheduler | None = None
         self._new_swap = lambda: StoreScheduler(
             vllm_config, kv_cache_config, admission, StoreOptions(), recorder, False
@@ -101,9 +102,19 @@ class HandoffScheduler:
     def describe_workers(self, workers: list[WorkerDescription]) -> None:
         ranks = tuple(msgspec.msgpack.decode(worker.rank, type=messages.Rank) for worker in workers)
         self._description = messages.Description(ranks)
+        self._station.admission.identity.follow(self._station.fingerprint["weights"], self._is_named, self._on_change)
         if tiers := [worker.swap for worker in workers if worker.swap]:
             self._swap = self._new_swap()
             self._swap.describe_workers(tiers)
+
+    def _on_change(self, weights: str | None) -> None:
+        """An adapter has been replaced, or the weights have, which then have this name."""
+        with self._station.lock:
+            if weights:
+                self._prefill.book.give_up_all("P's weights have changed")
+                self._decode.book.fail_all(Failure("incompatible", "D's weights have changed"))
+                self._station.fingerprint["weights"] = weights
+            self._prefill.give_up_outdated()
 
     def add(self, request: Any) -> None:
         try:

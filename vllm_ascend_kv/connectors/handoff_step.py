@@ -19,6 +19,11 @@ class Step(StepMetadata):
     idle: bool = False  # No batch is in flight, so a worker holds up nothing by waiting for its loads.
     swap: store_step.Step | None = None
 
+    def disown(self, has_other_weights: bool) -> None:
+        if has_other_weights:
+            self.failed_requests |= {order.request_id: order.targets for order in self.orders}
+            self.chunks, self.orders = [], []
+
 
 @dataclass
 class WorkerDescription(KVConnectorHandshakeMetadata):

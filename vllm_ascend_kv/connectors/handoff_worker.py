@@ -12,10 +12,9 @@ import msgspec
 
 from vllm_ascend_kv.config import HandoffOptions, StoreOptions, log_once
 from vllm_ascend_kv.connectors import engine
-from vllm_ascend_kv.connectors.base import Completions
+from vllm_ascend_kv.connectors.base import Completions, Reports
 from vllm_ascend_kv.connectors.handoff_follower import Follower
 from vllm_ascend_kv.connectors.handoff_step import Step, WorkerDescription
-from vllm_ascend_kv.connectors.store_step import Reports
 from vllm_ascend_kv.connectors.store_worker import StoreWorker
 from vllm_ascend_kv.handoff import messages
 from vllm_ascend_kv.handoff.announcer import Announcer, Chunk

@@ -1,29 +1,35 @@
 """What identifies a request to another engine."""
 
-import hashlib
 import os
 import re
 from typing import Any
 
-import numpy as np
-import torch
+from vllm_ascend_kv.identity.prompts import lacks_media, prompt_digest
+
+__all__ = ["api_request_id", "drop_unusable_position_delta", "lacks_media", "position_delta", "prompt_digest"]
+
+# vLLM's P reports how far the M-RoPE positions trail the token indices, for a D that gets the prompt without its media.
+_POSITION_DELTA = "mrope_position_delta"
 
 
-def prompt_digest(request: Any) -> str:
-    """Covers every input that decides the prompt's KV."""
-    media = [(item.identifier, item.mm_position.offset, item.mm_position.length) for item in request.mm_features]
-    lora = request.lora_request.lora_name if request.lora_request else None
-    digest = hashlib.sha256(ascii((request.num_prompt_tokens, lora, request.cache_salt)).encode())
-    digest.update(np.asarray(request.all_token_ids[: request.num_prompt_tokens], np.int64).tobytes())
-    if request.prompt_embeds is not None:
-        digest.update(request.prompt_embeds.contiguous().view(torch.uint8).numpy().tobytes())
-    text = digest.hexdigest()[:32]
-    return f"{text}+{hashlib.sha256(ascii(media).encode()).hexdigest()[:32]}" if media else text
+def position_delta(request: Any) -> int:
+    """The shift that the request asks of the model runner."""
+    delta: Any = _runner_params(request).get(_POSITION_DELTA)
+    is_whole = type(delta) is int or (type(delta) is float and delta.is_integer())  # Protobuf has only floats.
+    return int(delta) if is_whole else 0
 
 
-def lacks_media(digest: str, other: str) -> bool:
-    """Whether the two prompts have the same tokens, but only the other has media."""
-    return other.startswith(f"{digest}+")
+def drop_unusable_position_delta(request: Any, max_model_len: int) -> None:
+    """vLLM's worker dies of a value that is unhashable or leads outside the table of rotations. No P reports one."""
+    params, delta = _runner_params(request), position_delta(request)
+    if params.get(_POSITION_DELTA) != delta or not -request.num_prompt_tokens <= delta <= max_model_len:
+        params.pop(_POSITION_DELTA, None)
+
+
+def _runner_params(request: Any) -> dict[str, Any]:
+    """The model runner reads its own copy of `kv_transfer_params`."""
+    params = (getattr(request.sampling_params, "extra_args", None) or {}).get("kv_transfer_params")
+    return params if isinstance(params, dict) else {}
 
 
 def api_request_id(request: Any) -> str:

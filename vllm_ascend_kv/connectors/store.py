@@ -79,10 +79,6 @@ class AscendKVStoreConnector(Connector):
     def take_events(self) -> list[Any]:
         return self._scheduler.events.take()
 
-    def reset_cache(self) -> bool:
-        self._scheduler.reset()
-        return True
-
     # A worker's calls.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:

@@ -1,28 +1,29 @@
 """What the store remembers about one request, and which of its blocks a hit needs."""
 
-import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import lcm
-from pathlib import Path
 from typing import Any
 
+from vllm_ascend_kv.identity.prompts import media_of, scope_of
 from vllm_ascend_kv.memory.layout import Group
 from vllm_ascend_kv.store.index import Entry
-from vllm_ascend_kv.store.keys import Key, Media, Prefixes
+from vllm_ascend_kv.store.keys import Key, Prefixes
 from vllm_ascend_kv.store.lookup import Lookup
-from vllm_ascend_kv.weights import weights_identity
 
 
 class Tracked:
+    """One request, from its first lookup to its end."""
+
     def __init__(
-        self, request: Any, groups: Sequence[Group], lookahead: int, epoch: str, loadable: Callable[[int], int] = int
+        self, request: Any, groups: Sequence[Group], lookahead: int, loadable: Callable[[int], int] = int
     ) -> None:
         self._loadable = loadable
-        self.request, self._groups, self.lookahead, self._epoch = request, groups, lookahead, epoch
+        self.request, self._groups, self.lookahead, self.scope = request, groups, lookahead, scope_of(request)
         # Keys cover neither embeddings nor a streaming session's rewriting of its tokens.
         self.has_keys = request.prompt_embeds is None and not request.resumable
+        self.has_keys &= not self.scope.shifts_positions and not self.scope.is_outdated
+        self.has_first_release_keys = self.tried_first_release_keys = False
         self.saves = 0  # Jobs that read its blocks.
 
         # While it waits.
@@ -41,19 +42,22 @@ class Tracked:
 
     @cached_property
     def _prefixes(self) -> list[Prefixes]:
-        request, lora = self.request, self.request.lora_request
-        adapter = lora and [lora.lora_name, _adapter_identity(lora.lora_path, lora.lora_int_id)]
-        scope = [self._epoch, adapter, request.cache_salt, self.lookahead]
-        media = [Media(f.mm_position.offset, f.mm_position.length, f.identifier) for f in request.mm_features]
+        adapter = self.scope.first_release_adapter if self.has_first_release_keys else self.scope.adapter
+        scope, media = ["", adapter, self.scope.salt, self.lookahead], media_of(self.request)
         return [Prefixes(i, group.block_size, self.lookahead, scope, media) for i, group in enumerate(self._groups)]
 
     def keys(self, group: int) -> list[Key]:
         self._prefixes[group].extend(self.request.all_token_ids)
         return self._prefixes[group].keys
 
-    def rekey(self, epoch: str) -> None:
-        self._epoch = epoch
+    def try_other_keys(self) -> bool:
+        """After a miss in the pool, turn to the keys that the first release gave an adapter, and after another back."""
+        if not self.scope.first_release_adapter or (self.tried_first_release_keys and not self.has_first_release_keys):
+            return False
+        self.has_first_release_keys, self.tried_first_release_keys = not self.has_first_release_keys, True
+        self.asked_pool = not self.has_first_release_keys
         self.__dict__.pop("_prefixes", None)
+        return True
 
     def needed(self, tokens: int) -> Iterator[tuple[int, Key]]:
         """The blocks that take the request from its local hit to `tokens`, by group and then by position."""
@@ -84,15 +88,3 @@ class Tracked:
             if all(has_window(group, group_keys, tokens) for group, group_keys in windows):
                 return tokens
         return self.local
-
-
-@lru_cache(4096)
-def _adapter_identity(path: str, _id_in_this_engine: int) -> str:
-    """A folder is known by its content, since two hosts may keep different adapters under one path."""
-    if not os.path.isdir(path):
-        return path
-    try:
-        settings = hashlib.sha256(Path(path, "adapter_config.json").read_bytes()).hexdigest()[:32]
-        return settings + weights_identity(Path(path))
-    except Exception:  # Whatever is wrong with the adapter is for the worker that loads it to report.
-        return path

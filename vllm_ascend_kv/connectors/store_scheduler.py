@@ -20,7 +20,6 @@ from vllm_ascend_kv.connectors.store_tier import Tier
 from vllm_ascend_kv.memory.layout import NULL_BLOCK
 from vllm_ascend_kv.metrics import Recorder
 from vllm_ascend_kv.store.jobs import Copy, Move
-from vllm_ascend_kv.store.keys import fresh_epoch
 from vllm_ascend_kv.store.lookup import Finder
 from vllm_ascend_kv.store.objects import Catalog
 from vllm_ascend_kv.store.pool import Pool
@@ -50,7 +49,6 @@ class StoreScheduler:
         self._hashes_media = engine.hashes_media(vllm_config)
         self.events = Events(vllm_config, kv_cache_config)
         self._fetcher: Fetcher | None = None
-        self._epoch = ""
         self._requests: dict[str, Tracked] = {}
         self._loaded: set[str] = set()  # Requests that have not run since our load.
         self._running: set[Tracked] = set()
@@ -59,9 +57,10 @@ class StoreScheduler:
         options, catalog = self._options, None
         self._tier = Tier(self._groups, workers, self.events)
         self._swap = SwapSpace(self._tier)
+        self._layouts, self._fingerprint = [worker.layout for worker in workers], {}
         if self._keyed and (settings := pool_settings(options)):
-            identity = fingerprint(self._vllm_config, options)
-            catalog = self._tier.step.catalog = Catalog(identity, [worker.layout for worker in workers])
+            self._fingerprint = fingerprint(self._vllm_config, options)
+            catalog = self._tier.step.catalog = Catalog(self._fingerprint, self._layouts)
             if options.load:
                 pool = Pool(settings, engine.host_address(options))
                 pool.open()
@@ -69,6 +68,19 @@ class StoreScheduler:
                     self._tier, Finder(pool, catalog, options.lookup_seconds), options, self._recorder
                 )
         self._saver = Saver(self._tier, self._admission.ledger, catalog, options, self._recorder)
+        is_named = catalog is None or options.weights_id is not None
+        self._admission.identity.follow(self._fingerprint.get("weights", ""), is_named, self._on_change)
+
+    def _on_change(self, weights: str | None) -> None:
+        """An adapter has been replaced, or the weights have, which then have this name."""
+        self._tier.index.clear()  # The latest steps have saved KV of the new ones under the old keys.
+        self._tier.step.disown(bool(weights))
+        for state in self._requests.values():
+            state.has_keys &= not state.scope.is_outdated
+        if weights and self._fingerprint:
+            catalog = self._tier.step.catalog = Catalog(self._fingerprint | {"weights": weights}, self._layouts)
+            if self._fetcher:
+                self._fetcher.finder.catalog = catalog
 
     @property
     def has_work(self) -> bool:
@@ -83,13 +95,11 @@ class StoreScheduler:
             self._fetcher.finder.close()
 
     def reset(self) -> None:
-        """Nothing stored so far is found again, and what running requests have computed is not saved."""
-        self._epoch = fresh_epoch()
+        """Empty the host tier, and save nothing that running requests have computed. The pool is others' too."""
         self._tier.index.clear()
         for state in self._requests.values():
             self._stop_running(state)
             self._release(state)
-            state.rekey(self._epoch)
             state.lookup = None
             state.has_keys &= not state.request.num_computed_tokens
 
@@ -97,7 +107,7 @@ class StoreScheduler:
         """Made on first use, because not all of vllm-ascend's schedulers announce new requests."""
         if request.request_id not in self._requests:
             state = self._requests[request.request_id] = Tracked(
-                request, self._groups, self._lookahead, self._epoch, self._admission.loadable
+                request, self._groups, self._lookahead, self._admission.loadable
             )
             state.has_keys &= self._keyed and (self._hashes_media or not request.mm_features)
         return self._requests[request.request_id]
@@ -127,6 +137,8 @@ class StoreScheduler:
         if self._fetcher and not state.asked_pool and not has_supplier and not self._fetcher.ask(state):
             return WAIT
         tokens = state.longest_hit(self._tier.index.get)
+        if tokens <= local and state.asked_pool and state.try_other_keys():
+            return self.match(request, local)
         if tokens <= local or (has_supplier and tokens < state.longest_hit(lambda key: True)):
             return MISS
         state.awaited = next((entry for _, entry in self._tier.entries(state, tokens) if entry.filling), None)

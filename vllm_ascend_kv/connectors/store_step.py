@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
-    KVConnectorWorkerMetadata,
 )
 
 from vllm_ascend_kv.connectors.base import StepMetadata
 from vllm_ascend_kv.memory.layout import Layout
-from vllm_ascend_kv.store.jobs import Copy, Move, Report, Transfer
+from vllm_ascend_kv.store.jobs import Copy, Move, Transfer
 from vllm_ascend_kv.store.objects import Catalog
 
 
@@ -21,20 +20,16 @@ class WorkerDescription(KVConnectorHandshakeMetadata):
 
 @dataclass
 class Step(StepMetadata):
-    catalog: Catalog | None = None  # In the first step only.
+    catalog: Catalog | None = None  # In the first step, and when the weights have changed.
     swap_outs: list[Move] = field(default_factory=list)  # To copy before this step writes to any block.
     fetches: list[Transfer] = field(default_factory=list)
     loads: list[Copy] = field(default_factory=list)
     saves: list[Copy] = field(default_factory=list)  # They include what this step computes.
     publishes: list[Transfer] = field(default_factory=list)
+    dropped_publishes: list[Transfer] = field(default_factory=list)  # To report as failed.
     longest_run: int = 0  # The most tokens that this step computes for one request.
     shortest_run_after_load: int = 0
     idle: bool = False  # No request is running, in this step or any other.
 
-
-@dataclass
-class Reports(KVConnectorWorkerMetadata):
-    reports: list[Report]
-
-    def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.reports + other.reports)
+    def disown(self, has_other_weights: bool) -> None:
+        self.dropped_publishes, self.publishes = self.dropped_publishes + self.publishes, []

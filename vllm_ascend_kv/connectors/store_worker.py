@@ -7,8 +7,8 @@ from typing import Any
 
 from vllm_ascend_kv.config import StoreOptions
 from vllm_ascend_kv.connectors import engine
-from vllm_ascend_kv.connectors.base import Completions
-from vllm_ascend_kv.connectors.store_step import Reports, Step, WorkerDescription
+from vllm_ascend_kv.connectors.base import Completions, Reports
+from vllm_ascend_kv.connectors.store_step import Step, WorkerDescription
 from vllm_ascend_kv.lanes import Lane
 from vllm_ascend_kv.memory.device import Event
 from vllm_ascend_kv.metrics import Recorder
@@ -91,6 +91,7 @@ class StoreWorker:
         self._layer_saves, self._saved_layers, self._waited_layers = [], set(), set()
         self._progress.clear()
         self._save_moves = [move for save in step.saves for move in save.moves]
+        self._reports += [Report(job.job, frozenset(item.slot for item in job.items)) for job in step.dropped_publishes]
         if self._exchange:
             if step.catalog:
                 self._exchange.catalog = step.catalog

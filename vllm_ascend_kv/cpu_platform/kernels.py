@@ -83,6 +83,25 @@ def prepare_pos_seq_lens_cpu(
     positions[: len(shifts)] = torch.arange(len(shifts)) + shifts
 
 
+def prepare_mrope_positions_cpu(
+    positions: Tensor,
+    prompt_positions: Tensor,
+    deltas: Tensor,
+    slots: Tensor,
+    query_starts: Tensor,
+    prefill_lens: Tensor,
+    computed: Tensor,
+) -> None:
+    """A prompt's M-RoPE positions come from the model, one row for each axis. Later tokens count on from them."""
+    axes = len(positions)
+    for _, slot, start, end in _rows(slots, query_starts):
+        done = int(computed[slot])
+        if done < prefill_lens[slot]:
+            positions[:, start:end] = prompt_positions[axes * slot : axes * (slot + 1), done : done + end - start]
+        else:
+            positions[:, start:end] = torch.arange(done, done + end - start) + deltas[slot]
+
+
 def combine_sampled_and_draft_tokens_cpu(
     input_ids: Tensor,
     slots: Tensor,

@@ -168,6 +168,10 @@ class OfferBook:
                 self._context.report(offer.key, None, Failure("stalled", reason))
                 self._close(offer, reason)
 
+    def give_up_all(self, reason: str) -> None:
+        for offer in list(self._offers.values()):
+            self._close(offer, reason)
+
     def tick(self, now: float) -> None:
         timing, say_hello = self._context.timing, now >= self._next_hello
         if say_hello:

@@ -14,7 +14,7 @@ import aiohttp
 import xxhash
 from yarl import URL
 
-from vllm_ascend_kv.engine_info import EngineInfo, fingerprint_differences
+from vllm_ascend_kv.engine_info import CHANGING_WEIGHTS, EngineInfo, fingerprint_differences
 from vllm_ascend_kv.proxy.errors import EngineLost
 
 logger = logging.getLogger(__name__)
@@ -76,6 +76,8 @@ class Engine:
         if not self.info or not prefill.info or self.info.fingerprint == prefill.info.fingerprint:
             return ""
         theirs, ours = json.loads(prefill.info.fingerprint), json.loads(self.info.fingerprint)
+        if theirs and ours and CHANGING_WEIGHTS in (theirs.get("weights"), ours.get("weights")):
+            theirs["weights"] = ours["weights"] = CHANGING_WEIGHTS
         return fingerprint_differences(theirs, ours) if theirs and ours else ""
 
     def set_health(self, health: Health, trouble: str = "") -> None:

@@ -44,8 +44,8 @@ class _Object(NamedTuple):
 class Progress:
     """One job's state. Its slots are touched only under `lock`, and not once it is `over`."""
 
-    def __init__(self, transfer: Transfer, seconds: float, is_fetch: bool) -> None:
-        self.transfer, self.is_fetch = transfer, is_fetch
+    def __init__(self, transfer: Transfer, catalog: Catalog, seconds: float, is_fetch: bool) -> None:
+        self.transfer, self.catalog, self.is_fetch = transfer, catalog, is_fetch
         self.lock = threading.RLock()
         self.over = False
         self.failing = False  # What follows a gap in a prefix is of no use, so no more of it is started.
@@ -69,7 +69,7 @@ class Exchange:
         on_progress: Callable[[], None],
     ) -> None:
         """`rank` is this worker's tensor-parallel rank and their number."""
-        self.catalog: Catalog  # It takes every rank's layout, so it comes with the first step.
+        self.catalog: Catalog  # It takes every rank's layout, so it comes with a step. New weights bring another.
         self._layers = {layer.name: layer for layer in layout.layers}
         self._host, self._rank, self._fetch_seconds = host, rank, fetch_seconds
         self._recorder, self._on_progress = recorder, on_progress
@@ -92,14 +92,14 @@ class Exchange:
     # The model thread's calls. None of them waits.
 
     def fetch(self, transfer: Transfer) -> None:
-        job = Progress(transfer, self._fetch_seconds, is_fetch=True)
+        job = Progress(transfer, self.catalog, self._fetch_seconds, is_fetch=True)
         self._jobs.append(job)
         self._submit(self._fetching, job, partial(self._start_fetch, job))
 
     def publish(self, transfer: Transfer, saves: list[Future[None]]) -> None:
         """Store the items that the pool lacks, once `saves` have put them in their slots."""
         backlog = sum(len(job.pending) for job in self._jobs if not job.is_fetch)
-        job = Progress(transfer, PUBLISH_SECONDS, is_fetch=False)
+        job = Progress(transfer, self.catalog, PUBLISH_SECONDS, is_fetch=False)
         job.over = backlog > self._host.capacity // 2  # A slow pool must not tie up the whole tier.
         self._jobs.append(job)
         self._submit(self._publishing, job, partial(self._publish, job, saves))
@@ -219,13 +219,13 @@ class Exchange:
         job.failing = True
 
     def _plan(self, job: Progress, writing: bool) -> list[_Object]:
-        by_slot = {item.slot: list(self._objects(item, writing)) for item in job.transfer.items}
+        by_slot = {item.slot: list(self._objects(job.catalog, item, writing)) for item in job.transfer.items}
         with job.lock:
             job.pending = {slot: len(objects) for slot, objects in by_slot.items()}
         return [thing for objects in by_slot.values() for thing in objects]
 
-    def _objects(self, item: Item, writing: bool) -> Iterator[_Object]:
-        for index, (section, cuts) in enumerate(zip(self.catalog.sections[item.key.group], item.cuts, strict=True)):
+    def _objects(self, catalog: Catalog, item: Item, writing: bool) -> Iterator[_Object]:
+        for index, (section, cuts) in enumerate(zip(catalog.sections[item.key.group], item.cuts, strict=True)):
             for first, stop in pairwise(cuts):
                 size = section.offsets[stop] - section.offsets[first] + CHECKSUM_BYTES
                 replica, replicas, heads = self._share(item.key.group, index, first, stop)

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from vllm_ascend_kv.identity.prompts import Media
 
 DIGEST_BYTES = 16
 
@@ -14,14 +15,6 @@ DIGEST_BYTES = 16
 class Key(NamedTuple):
     group: int
     digest: bytes
-
-
-class Media(NamedTuple):
-    """An image, a sound or a video in the prompt."""
-
-    offset: int
-    length: int
-    identifier: str
 
 
 def canonical(value: object) -> bytes:
@@ -57,8 +50,3 @@ class Prefixes:
             )
             self._hashed_tokens = end
             self.keys.append(Key(self._group, self._hash.digest()[:DIGEST_BYTES]))
-
-
-def fresh_epoch() -> str:
-    """Random, because engines that are reset equally often may still have been given different weights."""
-    return os.urandom(DIGEST_BYTES).hex()

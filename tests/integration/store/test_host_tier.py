@@ -169,9 +169,7 @@ def test_s6_an_image_is_part_of_the_key():
     def keys(identifier):
         image = SimpleNamespace(identifier=identifier, mm_position=SimpleNamespace(offset=B + 2, length=4))
         plain = dict.fromkeys(("prompt_embeds", "resumable", "lora_request", "cache_salt"))
-        return Tracked(
-            SimpleNamespace(all_token_ids=[5] * 3 * B, mm_features=[image], **plain), [Group(B)], 0, ""
-        ).keys(0)
+        return Tracked(SimpleNamespace(all_token_ids=[5] * 3 * B, mm_features=[image], **plain), [Group(B)], 0).keys(0)
 
     assert [a == b for a, b in zip(keys("cat"), keys("dog"), strict=True)] == [True, False, False]
 

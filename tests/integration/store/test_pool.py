@@ -210,13 +210,13 @@ def test_s6_other_weights_dtypes_and_block_sizes_do_not_hit(pool, writer):
             assert serve(other, prompt) == (0, 0)
 
 
-def test_s6_after_a_reset_an_engine_neither_reads_nor_writes_the_old_namespace(pool, writer):
+def test_s6_after_a_reset_an_engine_still_shares_the_pool(pool, writer):
     serve(writer, old := fresh_prompt(2 * B + 1))
     with store_engine(pool.config()) as updated:
         assert updated.scheduler.reset_prefix_cache(reset_connector=True)
-        assert serve(updated, old) == (0, 0)
+        assert serve(updated, old) == (0, 2 * B)
         serve(updated, new := fresh_prompt(2 * B + 1))
-    assert serve(writer, new) == (0, 0)
+    assert serve(writer, new) == (0, 2 * B)
 
 
 @pytest.mark.both_vllms

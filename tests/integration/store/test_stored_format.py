@@ -1,4 +1,4 @@
-"""format_1.json holds objects as the first release wrote them. Every later release must read it; never rewrite it."""
+"""format_1*.json hold objects as the first release wrote them. Later releases must read them; never rewrite them."""
 
 import base64
 import json
@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 import xxhash
+from vllm.config import LoRAConfig
+from vllm.lora.request import LoRARequest
 
+from tests.support.adapters import write_adapter
 from tests.support.fake_model import layers_of
 from tests.support.pool import PoolServers
 from tests.support.stores import serve, store_engine
@@ -15,8 +18,8 @@ PROMPT = list(range(1000, 1033))
 LAYERS = layers_of("full", "full", heads=2, head_size=4)
 
 
-def stored_objects():
-    stored = json.loads(Path(__file__).with_name("format_1.json").read_text())
+def stored_objects(name="format_1.json"):
+    stored = json.loads(Path(__file__).with_name(name).read_text())
     return {name: base64.b64decode(value) for name, value in stored.items()}
 
 
@@ -27,6 +30,22 @@ def test_objects_of_the_first_release_still_hit():
         for name, value in stored_objects().items():
             assert client.put(name, value) == 0
         assert serve(engine, PROMPT, cache_salt="fixture") == (0, 32)
+
+
+@pytest.mark.both_vllms
+def test_the_first_releases_objects_for_adapters_and_common_settings_still_hit(tmp_path):
+    def configure(config):
+        config.additional_config = {"enable_mlapo": False, "weight_nz_mode": 2}
+        config.lora_config = LoRAConfig(max_loras=2, lora_dtype=config.model_config.dtype)
+
+    with PoolServers("16MB") as pool:
+        client = pool.client()
+        for name, value in stored_objects("format_1_adapter.json").items():
+            assert client.put(name, value) == 0
+        with store_engine(pool.config(weights_id="fixture"), layers=LAYERS, configure=configure) as engine:
+            assert serve(engine, PROMPT, lora_request=LoRARequest("tuned", 1, write_adapter(tmp_path, 2))) == (0, 0)
+            assert serve(engine, PROMPT, lora_request=LoRARequest("tuned", 1, write_adapter(tmp_path, 1))) == (0, 32)
+            assert serve(engine, PROMPT) == (0, 32)
 
 
 def test_an_object_ends_with_the_documented_checksum():

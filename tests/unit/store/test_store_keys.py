@@ -1,7 +1,8 @@
 import hashlib
 import struct
 
-from vllm_ascend_kv.store.keys import Media, Prefixes
+from vllm_ascend_kv.identity.prompts import Media
+from vllm_ascend_kv.store.keys import Prefixes
 
 TOKENS = list(range(100, 113))
 SCOPE = ["", None, None, 0]

@@ -9,6 +9,7 @@ from pathlib import Path
 SAMPLE_BYTES = 256
 SAMPLES_PER_TENSOR = 3
 SAMPLES_PER_OTHER_FILE = 4096
+_READ_BYTES = 1 << 22
 _OTHER_FORMATS = ("*.bin", "*.pt", "*.gguf")
 _INCIDENTAL_CONFIG_KEYS = ("_name_or_path", "transformers_version")
 
@@ -34,21 +35,39 @@ def config_identity(checkpoint: Path) -> str:
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _file_digests(path: Path) -> list[bytes]:
+def complete_identity(path: Path) -> str:
+    """Digest every byte of every tensor in one file, whatever their order and the file's metadata."""
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        if path.suffix != ".safetensors":
-            return [_digest(file.fileno(), "", 0, path.stat().st_size, SAMPLES_PER_OTHER_FILE)]
+        for label, start, end in sorted(_tensors(path)):
+            digest.update(f"{label} {end - start}".encode())
+            for offset in range(start, end, _READ_BYTES):
+                digest.update(os.pread(file.fileno(), min(_READ_BYTES, end - offset), offset))
+    return digest.hexdigest()[:32]
+
+
+def _file_digests(path: Path) -> list[bytes]:
+    samples = SAMPLES_PER_TENSOR if path.suffix == ".safetensors" else SAMPLES_PER_OTHER_FILE
+    with path.open("rb") as file:
+        return [_digest(file.fileno(), *tensor, samples) for tensor in _tensors(path)]
+
+
+def _tensors(path: Path) -> list[tuple[str, int, int]]:
+    """Each tensor's label, and where its bytes start and end. A file of another format counts as one tensor."""
+    size = path.stat().st_size
+    if path.suffix != ".safetensors":
+        return [("", 0, size)]
+    with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
-        if not 0 < header_size < path.stat().st_size:
+        if not 0 < header_size < size:
             raise ValueError(f"{path} is not a safetensors file")
-        tensors = json.loads(file.read(header_size))
-        tensors.pop("__metadata__", None)
-        digests = []
-        for name, tensor in tensors.items():
-            start, end = (8 + header_size + offset for offset in tensor["data_offsets"])
-            label = f"{name} {tensor['dtype']} {tensor['shape']}"
-            digests.append(_digest(file.fileno(), label, start, end, SAMPLES_PER_TENSOR))
-        return digests
+        header = json.loads(file.read(header_size))
+    header.pop("__metadata__", None)
+    tensors = []
+    for name, tensor in header.items():
+        start, end = (min(8 + header_size + offset, size) for offset in tensor["data_offsets"])
+        tensors.append((f"{name} {tensor['dtype']} {tensor['shape']}", max(0, start), end))
+    return tensors
 
 
 def _digest(descriptor: int, label: str, start: int, end: int, samples: int) -> bytes:

@@ -1,0 +1,1 @@
+"""What decides the KV: the weights, the adapter, the settings of the engine, and the prompt."""

@@ -1,0 +1,62 @@
+"""What, beside its tokens and the engine's fingerprint, decides one request's KV."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class Media(NamedTuple):
+    """An image, a sound or a video in the prompt."""
+
+    offset: int
+    length: int
+    identifier: str
+
+
+@dataclass(eq=False)
+class Scope:
+    """The hand-off digests this with the prompt, and the store starts each chain of block keys from it."""
+
+    salt: str | None = None
+    adapter: str | None = None
+    first_release_adapter: list[str] | None = None  # How the first release's pool keys name the same adapter.
+    media_names: dict[str, str] = field(default_factory=dict)  # For vLLM's identifiers that leave something out.
+    shifts_positions: bool = False  # By `mrope_position_delta`, which stands in for media that the request lacks.
+    is_outdated: bool = False  # The weights or the adapter have been replaced since the request arrived.
+
+
+def scope_of(request: Any) -> Scope:
+    """The scope that the engine gave the request, or else what the request alone says."""
+    if scope := getattr(request, "ascend_kv_scope", None):
+        return scope
+    lora = request.lora_request
+    return Scope(request.cache_salt, lora and ascii((lora.lora_name, lora.lora_path)))
+
+
+def media_of(request: Any) -> list[Media]:
+    names = scope_of(request).media_names
+    return [
+        Media(item.mm_position.offset, item.mm_position.length, names.get(item.identifier, item.identifier))
+        for item in request.mm_features
+    ]
+
+
+def prompt_digest(request: Any) -> str:
+    """Covers every input that decides the prompt's KV. The part for the media, if there are any, follows a plus."""
+    scope = scope_of(request)
+    digest = hashlib.sha256(ascii((request.num_prompt_tokens, scope.adapter, scope.salt)).encode())
+    digest.update(np.asarray(request.all_token_ids[: request.num_prompt_tokens], np.int64).tobytes())
+    if request.prompt_embeds is not None:
+        digest.update(request.prompt_embeds.contiguous().view(torch.uint8).numpy().tobytes())
+        digest.update(bytes(request.prompt_is_token_ids or ()))
+    text = digest.hexdigest()[:32]
+    media = [tuple(item) for item in media_of(request)]
+    return f"{text}+{hashlib.sha256(ascii(media).encode()).hexdigest()[:32]}" if media else text
+
+
+def lacks_media(digest: str, other: str) -> bool:
+    """Whether the two prompts have the same tokens, but only the other has media."""
+    return other.startswith(f"{digest}+")
