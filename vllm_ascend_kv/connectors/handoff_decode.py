@@ -10,6 +10,7 @@ from vllm.v1.request import RequestStatus
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.connectors.admission import MISS, WAIT, Match, blocks_between
 from vllm_ascend_kv.connectors.handoff_step import Step
+from vllm_ascend_kv.connectors.parking import WaitWhile
 from vllm_ascend_kv.connectors.prompts import api_request_id, lacks_media, prompt_digest
 from vllm_ascend_kv.handoff.claims import ClaimBook, OpenClaim, Stage
 from vllm_ascend_kv.handoff.context import Failure
@@ -100,8 +101,8 @@ class DecodeSide:
         missing = self._station.admission.loadable(request.num_prompt_tokens - 1) - local_hit
         claim = self.book.get(request.request_id)
         stage = claim.stage if claim and missing > 0 and not compat.skips_external_kv(request) else None
-        if stage in (Stage.SEEKING, Stage.WAITING):
-            return WAIT
+        if claim and stage in (Stage.SEEKING, Stage.WAITING):
+            return WaitWhile(lambda: claim.stage is stage)
         if claim and stage is Stage.OFFERED and self._is_worth_sharing(missing):
             first = self._first_samples.get(claim.key)
             if first is not None and first.status == RequestStatus.WAITING_FOR_REMOTE_KVS:

@@ -17,6 +17,17 @@ from vllm_ascend_kv.connectors.admission import Match
 _PARKED = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
 
 
+class WaitWhile(Match):
+    """The answer None, with a check that is cheaper than matching again. While it is true, the answer stands."""
+
+    holds: Callable[[], bool]
+
+    def __new__(cls, holds: Callable[[], bool]) -> "WaitWhile":
+        match = super().__new__(cls, None)
+        match.holds = holds
+        return match
+
+
 @dataclass
 class _Wait:
     """What vLLM last asked about a request, and the fields that parking replaces."""
@@ -64,6 +75,8 @@ class Parking:
         self._has_polled, may_admit = True, False
         for request, wait in list(self._parked.items()):
             if request.status is _PARKED:
+                if isinstance(wait.match, WaitWhile) and wait.match.holds():
+                    continue
                 if wait.match.tokens is None:
                     wait.match = self._match(request, wait.local_hit)
                     if wait.match.tokens is None:
