@@ -65,7 +65,7 @@ MODELS = {
 }
 # Only vllm-ascend runs the rest.
 MODELS["mla-w8a8"] = MODELS["mla"]  # With int8 projections, which vllm-ascend fuses on D (MLAPO). Serve it in float16.
-MODELS["mla-mtp"] = MODELS["mla"] | {"num_nextn_predict_layers": 1}
+MODELS["mla-mtp"] = MODELS["mla"] | {"num_nextn_predict_layers": 1, "first_k_dense_replace": 5}  # The draft too.
 MODELS["mla-wide"] = MODELS["mla"] | {"hidden_size": 1024}  # The least for the newer MLA page. Serve it in bfloat16.
 MODELS["sfa"] = MODELS["mla"] | {"index_topk": 2048, "index_n_heads": 4, "index_head_dim": 128}
 MODELS["moe"] = MODELS["gqa"] | {
