@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import shutil
 import urllib.error
 import urllib.request
 from contextlib import ExitStack
+from importlib.metadata import version
 
 import pytest
 
@@ -14,7 +16,7 @@ from tests.support.evidence import fresh_prompt, handoff_config, loaded_tokens
 from tests.support.models import model_path
 from tests.support.proxy import Proxy
 
-pytestmark = pytest.mark.both_vllms
+pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 JSON = {"Content-Type": "application/json"}
 _salts = itertools.count()
@@ -47,8 +49,8 @@ def assert_misses(proxy, d, prompt, **fields):
     assert loaded_tokens(d) == before
 
 
-def load(engine, name, path):
-    body = {"lora_name": name, "lora_path": path, "load_inplace": True}
+def load(engine, name, path, in_place=True):
+    body = {"lora_name": name, "lora_path": path, "load_inplace": in_place}
     request = urllib.request.Request(f"{engine.url}/v1/load_lora_adapter", json.dumps(body).encode(), JSON)
     urllib.request.urlopen(request, timeout=60).close()
 
@@ -85,6 +87,19 @@ def test_an_adapter_counts_as_loaded_and_not_as_it_now_is_on_disk(with_adapters,
     assert_hands_off(proxy, d, fresh_prompt(50), model="rolling")
 
 
+def test_an_adapter_whose_files_are_gone_is_known_until_it_is_replaced(with_adapters, tmp_path):
+    p, d, proxy = with_adapters
+    for engine in (p, d):
+        load(engine, "passing", write_adapter(tmp_path, 1), in_place=False)
+    assert_hands_off(proxy, d, fresh_prompt(50), model="passing")
+    shutil.rmtree(tmp_path)
+    assert_hands_off(proxy, d, fresh_prompt(50), model="passing")
+    if not version("vllm").startswith("0.23"):  # After a load in place, it reads the files in every step.
+        load(p, "passing", write_adapter(tmp_path, 2))
+        shutil.rmtree(tmp_path)
+        assert_misses(proxy, d, fresh_prompt(50), model="passing")
+
+
 def reload(engine, seed):
     post(
         f"{engine.url}/collective_rpc",
@@ -92,7 +107,6 @@ def reload(engine, seed):
     )
 
 
-@pytest.mark.full
 def test_hand_offs_stop_and_resume_with_reloads_of_the_weights():
     with ExitStack() as stack:
         p, d, proxy = pair(stack, on_p=("--tensor-parallel-size", 2), d_model=model_path("gqa", 1))
@@ -113,7 +127,6 @@ def test_hand_offs_stop_and_resume_with_reloads_of_the_weights():
         assert_hands_off(proxy, d, fresh_prompt(50))
 
 
-@pytest.mark.full
 def test_engines_of_different_tp_agree_on_weights_that_no_checkpoint_has():
     with ExitStack() as stack:
         extension = "--worker-extension-cls", "tests.support.weight_edits.WeightEdits"

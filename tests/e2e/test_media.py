@@ -1,6 +1,7 @@
 """Real models that take images, through the hand-off and the store."""
 
 from contextlib import ExitStack
+from importlib.metadata import version
 
 import pytest
 
@@ -11,13 +12,17 @@ from tests.support.pool import PoolServers
 from tests.support.proxy import Proxy
 
 pytestmark = pytest.mark.both_vllms
+FULL_ON_OLD_VLLM = [pytest.mark.full] if version("vllm").startswith("0.23") else []
 B = 16
 # The image lies across two chunks of the prefill.
 FLAGS = ("--limit-mm-per-prompt", '{"image":1,"video":0}', "--max-num-batched-tokens", 32, "--max-model-len", 256)
 PREFILL_ONLY = {"kv_transfer_params": {"do_remote_decode": True}, "max_tokens": 1}
 
 
-@pytest.fixture(scope="module", params=["qwen2.5-vl", pytest.param("idefics3", marks=pytest.mark.full)])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("qwen2.5-vl", marks=FULL_ON_OLD_VLLM), pytest.param("idefics3", marks=pytest.mark.full)],
+)
 def engines(request):
     """A lone engine, P and D. Both have a store beside the hand-off, and no prefix cache of vLLM's."""
     model, env = media_model_path(request.param), torchvision_env()
@@ -51,6 +56,13 @@ def test_a_prompt_with_an_image_is_handed_off(engines):
         differ(*answers)
 
 
+def test_a_prompt_with_an_image_is_handed_off_when_p_goes_first(engines):
+    alone, p, d = engines
+    params, before = chat(p.url, message(4, 1), **PREFILL_ONLY)["kv_transfer_params"], loaded_tokens(d)
+    assert_same_answer(answer := chat(d.url, message(4, 1), kv_transfer_params=params), chat(alone.url, message(4, 1)))
+    eventually(lambda: loaded_tokens(d) - before == answer["usage"]["prompt_tokens"] - 1, 10)
+
+
 def test_d_does_not_load_the_kv_of_another_image(engines):
     alone, p, d = engines
     params, before = chat(p.url, message(2, 1), **PREFILL_ONLY)["kv_transfer_params"], loaded_tokens(d)
@@ -79,7 +91,7 @@ def test_the_pool_shares_a_prompt_as_far_as_its_images_agree(engines):
         assert pooled(reader, "tokens_total") - before in range(total, total + (B if image == 1 else 1))
 
 
-@pytest.mark.parametrize("delta", [1 << 70, -(1 << 40), [1], "1", 1e300])
+@pytest.mark.parametrize("delta", [1 << 62, -(1 << 40), [1], "1", 1e300])
 def test_no_position_delta_kills_a_worker(engines, delta):
     alone, _, d = engines
     prompt = {"role": "user", "content": [{"type": "text", "text": "t9 t10 t11"}]}

@@ -10,7 +10,7 @@ from vllm.lora.request import LoRARequest
 
 from tests.support.adapters import SETTINGS, adapter_tensors, write_adapter
 from tests.support.evidence import fresh_prompt, handoff_config
-from tests.support.handoffs import PREFILL, prefill_first
+from tests.support.handoffs import PREFILL, both_at_once, prefill_first
 from tests.support.pool import PoolServers, store_config
 from tests.support.rig import RequestStatus, RigEngine, expected_output, run
 from tests.support.stores import serve, settle, store_engine
@@ -182,7 +182,9 @@ def test_an_unexpected_reload_is_seen_in_the_step_after_it(updated):
         assert hand_off(p, d, fresh_prompt(40)) == 39
         if updated == "p":
             p.reload(1)
-            assert prefill_first(p, fresh_prompt(40)) is None or hand_off(p, d, fresh_prompt(40)) is None
+            requests = both_at_once(p, d, fresh_prompt(40))
+            run(p, d)
+            assert requests[1].status == RequestStatus.FINISHED_ERROR
         else:
             assert hand_off(p, d, fresh_prompt(40), between=lambda: d.reload(1)) is None
         assert hand_off(p, d, fresh_prompt(40)) is None
@@ -218,6 +220,14 @@ def test_the_step_that_follows_an_unexpected_reload_writes_nothing_to_the_pool(p
         one.reload(1)
         serve(one, prompt := fresh_prompt(2 * B + 1), max_tokens=1)
         assert serve(other, prompt) == (0, 0)
+
+
+def test_the_host_tier_does_not_outlive_an_unexpected_reload():
+    with Updatable(store_config(), False, prefix_caching=False) as engine:
+        serve(engine, prompt := fresh_prompt(2 * B + 1))
+        assert serve(engine, prompt) == (2 * B, 0)
+        engine.reload(1)
+        assert serve(engine, prompt) == (0, 0)
 
 
 def image(identifier, pixels=None):

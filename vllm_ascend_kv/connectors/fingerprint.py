@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm import envs
+from vllm.config.quantization import resolve_quantization_config
 
 from vllm_ascend_kv.config import OptionError, Options
 from vllm_ascend_kv.identity.adapters import CONFIG_FILE
@@ -30,7 +31,7 @@ def fingerprint(vllm_config: Any, options: Options) -> dict[str, str]:
         "sliding_window": str(model.get_sliding_window()),
         "weights": options.weights_id or _weights_id(vllm_config),
         **_occasional(model),
-        **deciding("ModelConfig", Effect.ALL, vars(model)),
+        **deciding("ModelConfig", Effect.ALL, vars(model) | {"quantization_config": _own_quantization(model)}),
         **deciding("AttentionConfig", Effect.ALL, vars(vllm_config.attention_config)),
         **deciding("additional_config", Effect.ALL, vllm_config.additional_config or {}),
         **options.namespace(),
@@ -50,9 +51,11 @@ def adapter_settings(vllm_config: Any, lora_request: Any) -> dict[str, str]:
 
 
 def expects_weight_updates(vllm_config: Any) -> bool:
-    """Whether the engine has one of the settings through which a server's weights can be replaced."""
+    """Whether the engine has one of the settings through which other code can reach its weights."""
     return bool(
         envs.VLLM_SERVER_DEV_MODE
+        or envs.VLLM_ALLOW_INSECURE_SERIALIZATION  # `apply_model`, and `collective_rpc` with a function.
+        or not envs.VLLM_ENABLE_V1_MULTIPROCESSING  # The model lives in the caller's process.
         or vllm_config.weight_transfer_config
         or vllm_config.parallel_config.worker_extension_cls
         or (vllm_config.additional_config or {}).get("rl_config")
@@ -76,6 +79,12 @@ def adapter_folder(lora_request: Any) -> Path | None:
         return Path(path) if os.path.isabs(path) or os.path.exists(path) else _downloaded(path, [CONFIG_FILE])
     except Exception:  # The hubs raise errors of their own for a name that is no repository's.
         return None
+
+
+def _own_quantization(model: Any) -> Any:
+    """None if it only spells out `--quantization`."""
+    config = model.quantization_config
+    return None if config is None or config == resolve_quantization_config(model.quantization, None) else config
 
 
 def _occasional(model: Any) -> dict[str, str]:

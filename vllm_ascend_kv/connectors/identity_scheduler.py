@@ -61,6 +61,7 @@ class Identity:
     def __init__(self, vllm_config: Any) -> None:
         self._vllm_config, self._hashes_media = vllm_config, engine.hashes_media(vllm_config)
         self._expects_updates = fingerprint.expects_weight_updates(vllm_config)
+        self.has_store, self._is_idle = False, True
         self._samples: dict[int, Sample] = {}  # Each worker's first. Empty if the workers cannot see their model.
         self._names: dict[str, WeightNames] = {}  # By the name at start-up, which a child's options may set.
         self._followers: list[tuple[str, Callable[[str | None], None]]] = []
@@ -109,7 +110,10 @@ class Identity:
         if hasattr(request, "ascend_kv_scope"):
             return True
         if id(request) not in self._arrivals:
-            step = self._ask() if self._expects_updates else self._weights_sampled_in
+            # A script may have called `reload_weights`. A hand-off can still fail when the workers see it, but a
+            # store's load cannot.
+            may_be_stale = self._expects_updates or (self.has_store and self._is_idle)
+            step = self._ask() if may_be_stale else self._weights_sampled_in
             self._arrivals[id(request)] = _Arrival(request, step, self._adapter(request.lora_request))
         return self._settle(self._arrivals[id(request)])
 
@@ -176,8 +180,8 @@ class Identity:
         files = adapter_files(folder) if folder else None
         # Once the files are deleted, nothing can be loaded in place of what they held.
         if known and known.request.lora_path == lora.lora_path and files in (None, known.files):
-            # A reload may have made up the difference, and shows in the workers' next answer.
-            known.compared_in = self._ask() if known.is_unlike_files else known.compared_in
+            if known.is_unlike_files or files is None:  # Only the workers can tell of a reload then.
+                known.compared_in = self._ask()
             return known
         content: Future[AdapterContent | None] = Future()
         if files and files.size > BACKGROUND_READ_BYTES:
@@ -214,18 +218,18 @@ class Identity:
     def question(self, scheduler_output: Any) -> Question | None:
         """Each child asks for it, and gets the same one for the same step."""
         if self._asked[0] is not scheduler_output:
-            self._question.heard = self._heard
+            self._question.heard, self._is_idle = self._heard, not scheduler_output.total_num_scheduled_tokens
             self._asked, self._question = (scheduler_output, self._question), Question(self._question.step + 1, 0)
         return self._asked[1] if self._samples else None
 
     def receive(self, answers: list[Answer]) -> None:
         """`answers` are those of all workers to one step."""
-        step = self._heard = max(answer.step for answer in answers)
+        self._heard = max(answer.step for answer in answers)
         samples = {answer.rank % len(self._samples): answer.weights for answer in answers if answer.weights}
         replaced = {number for answer in answers for number in answer.replaced_adapters}
         unlike = {number for answer in answers for number in answer.adapters_unlike_files}
         for number in (replaced | unlike) & self._adapters.keys():
-            self._review(self._adapters[number], step, number in replaced, number in unlike)
+            self._review(self._adapters[number], number in replaced, number in unlike)
         renamed = {first: names.update(samples) for first, names in self._names.items() if samples}
         if samples:
             self._weight_changes += 1
@@ -238,13 +242,13 @@ class Identity:
         for arrival in list(self._arrivals.values()):
             self._settle(arrival)
 
-    def _review(self, adapter: _Adapter, step: int, is_replaced: bool, is_unlike_files: bool) -> None:
+    def _review(self, adapter: _Adapter, is_replaced: bool, is_unlike_files: bool) -> None:
         name = adapter.request.lora_name
         if is_replaced and name in self._versions:
             self._versions[name] = None, self._versions[name][1]
-        if is_unlike_files:
+        if is_unlike_files and not is_replaced:
             adapter.is_unlike_files = True
             logger.warning("The adapter %r differs from its files, and shares no KV until it is loaded again", name)
-        if is_replaced and (adapter.is_unlike_files or adapter.compared_in != step):
+        if is_replaced:
             adapter.private_name = f"unknown-{secrets.token_hex(16)}"
             self._compare(adapter)

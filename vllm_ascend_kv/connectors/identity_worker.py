@@ -89,7 +89,9 @@ class ModelWatcher:
         self._reloaded = True
 
     def _sample_grid(self) -> str:
-        return "" if self._layers_move else grid_digest(self._worker.get_model(), not self._experts_move)
+        if self._layers_move:  # Then only a reload from another folder shows.
+            return self._worker.model_runner.model_config.model
+        return grid_digest(self._worker.get_model(), not self._experts_move)
 
     def _sample(self) -> Sample:
         is_first = self._parallel.rank % self._parallel.tensor_parallel_size == 0 and not self._layers_move

@@ -44,7 +44,7 @@ def leading_digests(model: torch.nn.Module) -> frozenset[str]:
     for name, weight in _parameters(model):
         if "experts" not in name:
             # A fused projection such as QKV counts as its parts, as in the checkpoint.
-            sizes = getattr(model.get_submodule(name.rpartition(".")[0]), "output_partition_sizes", ())
+            sizes = getattr(model.get_submodule(name.rpartition(".")[0]), "output_partition_sizes", None) or ()
             parts = weight.split(list(sizes)) if sum(sizes) == len(weight) else [weight]
             digests |= {tensors_digest(_leading(name, part, part.dim()).float()) for part in parts if len(part)}
     return frozenset(digests)
