@@ -30,11 +30,12 @@ _TEXT = {
     "pad_token_id": 2,
 }
 _NORMALISATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-# An image of `IMAGE_SIZE` becomes 16 tokens in both. `special` tokens follow the words, and `image` is the markup.
+_TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 IMAGE_SIZE = 112
+# `special` tokens follow the words in the vocabulary, and `image` is what the chat template writes for one.
 MEDIA_MODELS = {
     "idefics3": {
-        "special": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
+        "special": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *_TILES],
         "image": "<image>",
         "config": {
             "architectures": ["Idefics3ForConditionalGeneration"],
@@ -54,8 +55,7 @@ MEDIA_MODELS = {
         "processor": {"processor_class": "Idefics3Processor", "image_seq_len": 16},
         "preprocessor": {
             "image_processor_type": "Idefics3ImageProcessor",
-            "do_image_splitting": False,
-            "size": {"longest_edge": IMAGE_SIZE},
+            "size": {"longest_edge": 2 * IMAGE_SIZE},  # vLLM 0.23 fails on an image that is not split into tiles.
             "max_image_size": {"longest_edge": IMAGE_SIZE},
         },
     },
