@@ -68,7 +68,7 @@ class StoreScheduler:
                     self._tier, Finder(pool, catalog, options.lookup_seconds), options, self._recorder
                 )
         self._saver = Saver(self._tier, self._admission.ledger, catalog, options, self._recorder)
-        self._admission.identity.has_store |= self._keyed and options.load
+        self._admission.identity.has_store |= self._keyed and bool(options.load)
         is_named = catalog is None or options.weights_id is not None
         self._admission.identity.follow(self._fingerprint.get("weights", ""), is_named, self._on_change)
 
