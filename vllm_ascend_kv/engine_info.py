@@ -16,6 +16,8 @@ class EngineInfo(NamedTuple):
     fingerprint: str = "{}"  # JSON. Empty if it is not known.
     cannot_prefill: str = ""  # The reason, if so.
     scheduler: str = ""  # "recompute" for vllm-ascend's scheduler of that name.
+    max_model_len: str = ""
+    sampling_defaults: str = ""  # The parameters for which the server has defaults of its own, with commas between.
 
 
 def fingerprint_differences(on_prefill: Mapping[str, str], on_decode: Mapping[str, str]) -> str:

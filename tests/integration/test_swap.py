@@ -8,7 +8,7 @@ from tests.support.evidence import fresh_prompt as fresh
 from tests.support.evidence import handoff_config as config
 from tests.support.fake_model import WrongKV, allocator, layers_of
 from tests.support.handoffs import prefill_first
-from tests.support.multi import multi_config
+from tests.support.multi import BYSTANDER, multi_config
 from tests.support.pool import store_config
 from tests.support.rig import RequestStatus, RigEngine, drafting, expected_output, needs_load_errors, run
 from vllm_ascend_kv.connectors.store_worker import StoreWorker
@@ -135,9 +135,19 @@ def test_without_room_an_engine_that_cannot_prefill_gives_an_error():
 @pytest.mark.parametrize("kv_config", [TOO_SMALL, multi_config(HANDOFF, store_config("consumer", host_size="40KiB"))])
 def test_without_room_a_victim_goes_back_to_our_proxy(kv_config):
     with crowded(kv_config, params={"resubmits": True}) as (d, requests):
-        run(d, until=lambda: len(d.last_outputs) == len(requests))
+        run(d)
         cut = [request for request in requests if d.last_outputs[request.request_id].stop_reason == "recomputed"]
         assert cut and not any(request.num_preemptions for request in requests)
         assert_whole(request for request in requests if request not in cut)
-        d.submit([1], max_tokens=1)
-        run(d, until=lambda: not d.used_blocks and not tiers(d)[0].index.held)
+        assert (d.used_blocks, tiers(d)[0].index.held, d.scheduler.requests) == (0, 0, {})
+
+
+def test_without_room_a_store_leaves_the_victim_to_another_packages_handoff():
+    children = [BYSTANDER, store_config("consumer", host_size="40KiB")]
+    kv_config = {"kv_connector": "MultiConnector", "kv_role": "kv_consumer"}
+    kv_config["kv_connector_extra_config"] = {"connectors": children}
+    with RigEngine(kv_config, num_blocks=12, prefix_caching=False, configure=recompute_scheduler) as d:
+        requests = [d.submit(fresh(40), max_tokens=ANSWER) for _ in range(3)]
+        run(d)
+        assert "recomputed" in [output.stop_reason for output in d.last_outputs.values()]
+        assert not any(request.num_preemptions for request in requests)

@@ -11,7 +11,7 @@ import os
 import sys
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from unittest.mock import patch
 
 from tests.support.evidence import handoff_config
@@ -49,7 +49,7 @@ class Engine:
             config = multi_config(*pick([(config, store), (store, config)]))
         flags = {
             "long_prefill_token_threshold": pick([0, 0, 32]),
-            "scheduler_reserve_full_isl": pick([True, True, False]),
+            "scheduler_reserve_full_isl": pick([True, False]),
             "policy": pick(["fcfs", "fcfs", "priority"]),
         }
         settings = {
@@ -139,11 +139,10 @@ class Client:
     answer_tokens: int
     samples: int
     priority: int
-    on_p: list = field(default_factory=list)
-    on_d: list = field(default_factory=list)
-    has_left: bool = False
-    visits: dict = field(default_factory=lambda: {"prefill": [], "decode": []})
-    paired: int = 0
+
+    def __post_init__(self):
+        self.on_p, self.on_d, self.has_left = [], [], False
+        self.visits, self.paired = {"prefill": [], "decode": []}, 0
 
     def start(self):
         invitation = {"transfer": self.name, "callback": "http://127.0.0.1/", "claims": self.samples}
@@ -253,7 +252,15 @@ class Schedule:
     def _strike(self, fault):
         runtime, engine = self.runtime, self.runtime.random.choice(self.engines)
         if fault == "abort":
-            runtime.random.choice(list(self.clients.values())).leave()
+            clients = list(self.clients.values())
+            loading = [c for c in clients if any(r.status == RequestStatus.WAITING_FOR_REMOTE_KVS for r in c.on_d)]
+            if not loading and runtime.now < 1.5 and runtime.chance(0.95):
+                return runtime.after(0.02, None, self._strike, fault)  # Most clients leave during a load.
+            leaving = runtime.random.choice(loading or clients)
+            leaving.leave()
+            retry = replace(leaving, name=f"retry{len(clients)}")
+            self.clients[retry.name] = retry
+            runtime.after(runtime.random.random() * 0.2, None, retry.start)
         elif fault in ("kill", "freeze"):
             seconds = FOREVER if fault == "kill" else runtime.random.random() * 3 * LEASE
             engine.host.stopped_until = max(engine.host.stopped_until, runtime.now + seconds)

@@ -35,8 +35,8 @@ class Admission:
     def __init__(self, vllm_config: Any, groups: list[Group]) -> None:
         self.groups, self.why_no_prefill = groups, ""
         self.in_flight = compat.InFlight(vllm_config)
-        self.ledger = BlockLedger(vllm_config, groups)
         self.scheduler = SchedulerAccess()
+        self.ledger = BlockLedger(vllm_config, groups, self.scheduler.preempts)
         self.identity = Identity(vllm_config)
         self._refused: dict[str, str] = {}  # The reason for each, until it ends.
         self._unreported: set[str] = set()  # Loads whose end vLLM waits for.
@@ -56,18 +56,17 @@ class Admission:
 
     def review(self, request: Any, local_hit: int, match: Match, recorder: Recorder | None) -> Match:
         """What to tell vLLM. One connector of the engine passes its `recorder`, and that one reports refusals."""
+        # Objections come first: for a request that scores its prompt, vLLM 0.35 ignores being told to wait.
+        if reason := self._refused.get(request.request_id) or self._objection(request, local_hit, match):
+            if recorder is None:
+                return MISS  # A partial hit must not win over a sibling's whole one.
+            self.refuse(request, "cannot_prefill", reason, recorder)
+            if self.scheduler.end_with_error(request, f"The decode engine refuses this request: {reason}."):
+                return WAIT
+            match = Match(request.num_tokens - local_hit, True)  # A load that fails, so none of these is ever used.
         if match.tokens is None or request.request_id in self._aborted_loads:
             return WAIT
-        if not self.in_flight.must_not_wait(request) and not self.ledger.has_room(request):
-            return WAIT
-        if not (reason := self._refused.get(request.request_id) or self._objection(request, local_hit + match.tokens)):
-            return match
-        if recorder is None:
-            return MISS  # A partial hit must not win over a sibling's whole one.
-        self.refuse(request, "cannot_prefill", reason, recorder)
-        if self.scheduler.end_with_error(request, f"The decode engine refuses this request: {reason}."):
-            return WAIT
-        return Match(request.num_tokens - local_hit, True)  # A load that fails, so none of these is ever used.
+        return match if self.in_flight.must_not_wait(request) or self.ledger.has_room(request) else WAIT
 
     def refuse(self, request: Any, cause: str, reason: str, recorder: Recorder) -> None:
         """The request will end with an error, and none of its tokens is computed."""
@@ -76,13 +75,13 @@ class Admission:
             recorder.record("failures_total", label=cause)
             logger.error("Refusing request %r: %s", request.request_id, reason)
 
-    def _objection(self, request: Any, known_tokens: int) -> str:
-        """Why the engine cannot compute the request from `known_tokens` on. The last token is a decoding step."""
+    def _objection(self, request: Any, local_hit: int, match: Match) -> str:
+        """Why the engine cannot compute what the hits leave. The last token is a decoding step."""
         if not self.why_no_prefill or request.num_tokens == 1:
             return ""
         if compat.skips_external_kv(request):
             need = "it asks for the whole prompt to be computed, as for prompt log-probabilities"
-        elif known_tokens >= request.num_tokens - 1:
+        elif match.tokens is None or local_hit + match.tokens >= request.num_tokens - 1:
             return ""
         elif request.num_preemptions:
             need = "it was preempted, and its KV could not be kept"
@@ -104,6 +103,7 @@ class Admission:
             self._last_output = output
             self.in_flight.add(output)
             self.ledger.scheduled(output)
+            self.scheduler.finish(compat.ended_without_notice(output))
 
     def received(self, request_ids: set[str]) -> None:
         """These loads have ended. Those of requests that vLLM has forgotten are taken out of the set."""

@@ -142,6 +142,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         """
         if self._scheduler.swap_out(request, block_ids, num_computed_tokens):
             return True
+        if not self._refuses:  # The hand-off beside this store decides, and another package's has its own proxy.
+            return False
         is_repaired = (request.kv_transfer_params or {}).get(RESUBMITS) is True and request.num_output_tokens
         return not (is_repaired and decode_only.reports_ended_victims(self._vllm_config))
 

@@ -1,15 +1,16 @@
 """Whose the device's blocks are, and which are spoken for.
 
-vLLM admits a request if it fits now. That is not enough in two cases, in which two requests would wait for each other:
+vLLM admits a request if it fits now. That is not enough in three cases, in which requests would wait for each other:
 
 - D takes blocks once P has promised a prefill. If P then ran out, it could be waiting for blocks that it holds for
   requests which stand behind that one on D.
 - vLLM 0.23 stops at the first waiting request that does not fit, before it looks at loads that have ended.
+- A prefill engine of vllm-ascend 0.23 never preempts, so running requests that fill its cache stay stuck.
 
-So while there is such a prefill or load, a request is admitted only if every admitted one can still get its blocks.
+So while there is such a prefill, load or request, a request is admitted only if all can still get their blocks.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from vllm.v1.request import RequestStatus
@@ -25,8 +26,8 @@ class BlockLedger:
 
     block_pool: Any
 
-    def __init__(self, vllm_config: Any, groups: list[Group]) -> None:
-        self._groups = groups
+    def __init__(self, vllm_config: Any, groups: list[Group], preempts: Callable[[], bool]) -> None:
+        self._groups, self._preempts = groups, preempts
         self._model_config, drafts = vllm_config.model_config, vllm_config.speculative_config
         self._lookahead = drafts.num_speculative_tokens + 1 if drafts else 0
         self._step_tokens = vllm_config.scheduler_config.max_num_batched_tokens * vllm_config.max_concurrent_batches
@@ -47,7 +48,11 @@ class BlockLedger:
 
     def has_room(self, request: Any) -> bool:
         """Once one request is held back so are the rest, or small ones would overtake it for ever."""
-        waiters = self._prefills | self._loads if compat.FAILED_ALLOCATION_BLOCKS_LOADS else self._prefills
+        waiters: Iterable[str] = self._prefills
+        if not self._preempts():
+            waiters = self._admitted
+        elif compat.FAILED_ALLOCATION_BLOCKS_LOADS:
+            waiters = self._prefills | self._loads
         if not any(_holds_blocks(self._admitted[name]) for name in waiters if name != request.request_id):
             self._held_back = None
             return True
@@ -55,7 +60,7 @@ class BlockLedger:
         if first is not None and first is not request and not first.is_finished() and not _holds_blocks(first):
             return False
         # The estimate is high: blocks of the request's local hit may or may not come off the free list.
-        to_the_end = bool(self._promises)
+        to_the_end = bool(self._promises) or not self._preempts()
         needed = self._needs(request, 0, to_the_end) + len(self._groups) + self._reserved({}, to_the_end)
         self._held_back = request if needed > self.block_pool.get_num_free_blocks() else None
         return self._held_back is None
@@ -83,8 +88,6 @@ class BlockLedger:
     def scheduled(self, output: Any) -> None:
         if self._loads:
             self._loads.difference_update(output.num_scheduled_tokens)
-        for request_id in compat.ended_without_notice(output):
-            self.finished(request_id)
 
     def finished(self, request_id: str) -> None:
         self._admitted.pop(request_id, None)

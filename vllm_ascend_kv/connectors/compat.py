@@ -161,7 +161,7 @@ def scheduled_requests(output: Any) -> Iterator[ScheduledRequest]:
 
 
 def ended_without_notice(output: Any) -> list[str]:
-    """The victims that vllm-ascend's recompute scheduler ended in this step. In 0.23 it tells no connector."""
+    """The victims that vllm-ascend's recompute scheduler ended in this step. In 0.23 it never forgets them."""
     return [victim.request_id for victim in getattr(output, "recomputed_reqs", None) or ()]
 
 

@@ -44,8 +44,16 @@ class AscendKVLayerwiseConnector(Connector):
             if expects_weight_updates(vllm_config):
                 identity["weights"] = CHANGING_WEIGHTS
         scheduler = "recompute" if decode_only.uses_recompute_scheduler(vllm_config) else ""
-        why_no_prefill = decode_only.why_no_prefill(vllm_config)
-        return EngineInfo("handoff", config.kv_role, json.dumps(identity), why_no_prefill, scheduler)
+        model = vllm_config.model_config
+        return EngineInfo(
+            "handoff",
+            config.kv_role,
+            json.dumps(identity),
+            decode_only.why_no_prefill(vllm_config),
+            scheduler,
+            str(model.max_model_len),
+            ",".join(sorted(model.get_diff_sampling_param())),
+        )
 
     @property
     def requires_kv_delivery(self) -> bool:

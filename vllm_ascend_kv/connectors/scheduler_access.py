@@ -1,9 +1,11 @@
-"""The three things that we need of vLLM's scheduler and that its connector API does not offer.
+"""What we need of vLLM's scheduler, and its connector API does not offer.
 
 - Ending one request with an error. The API can only fail a load, and under the policy `recompute` vLLM answers that
   by computing the prompt, which may be the very thing to prevent.
 - More steps while only a connector has work. vLLM 0.23 has no `has_pending_push_work`.
 - Forgetting a request that was aborted during its load. vLLM keeps its id, and dies if a client uses that id again.
+- Forgetting a victim that vllm-ascend 0.23 has ended. It keeps the request, and so the engine is never idle again.
+- Knowing whether it preempts at all.
 
 No other module touches the scheduler, and none of vLLM's code is replaced.
 """
@@ -17,6 +19,7 @@ from typing import Any
 from vllm import outputs
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.core.sched.interface import SchedulerInterface
+from vllm.v1.request import RequestStatus
 
 
 class SchedulerAccess:
@@ -33,6 +36,10 @@ class SchedulerAccess:
     def is_for(self, vllm_config: Any) -> bool:
         """False for the configuration of a `MultiConnector`'s child, which is a copy of the engine's."""
         return self._scheduler.vllm_config is vllm_config
+
+    def preempts(self) -> bool:
+        """False on a prefill engine of vllm-ascend 0.23. Known only once the scheduler's constructor has returned."""
+        return not getattr(self._scheduler, "_disable_preemption", False)
 
     def end_with_error(self, request: Any, message: str) -> bool:
         """True if the request ends with this step and its client gets `message`. Otherwise fail a load for it."""
@@ -51,6 +58,10 @@ class SchedulerAccess:
         if request.request_id in self._overriding:
             self._overriding.remove(request.request_id)
             self._scheduler.recompute_kv_load_failures = not self._overriding
+
+    def finish(self, request_ids: list[str]) -> None:
+        if request_ids:
+            self._scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
 
     def keep_stepping(self, connector: object, has_work: bool) -> None:
         """vLLM 0.23 steps while it knows of a request that is in none of its queues."""

@@ -196,8 +196,6 @@ class StoreScheduler:
         for request_id in output.preempted_req_ids or ():
             if request_id in self._requests:
                 self._preempted(self._requests[request_id])
-        for request_id in compat.ended_without_notice(output):
-            self._forget(request_id)
         runs_after_load = []
         for request_id, admitted, blocks, start, stop in compat.scheduled_requests(output):
             if (state := self._requests.get(request_id)) is None:

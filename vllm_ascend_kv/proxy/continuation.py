@@ -12,11 +12,12 @@ from typing import Any
 
 import msgspec
 
+from vllm_ascend_kv.engine_info import EngineInfo
 from vllm_ascend_kv.proxy.errors import EngineLost, ErrorReply
 from vllm_ascend_kv.proxy.requests import CHAT, COMPLETIONS, ClientRequest
 
 DEFAULT_COMPLETION_TOKENS = 16
-MAX_CHARACTER_BYTES = 4
+TAIL_TOKENS, TAIL_CHARACTERS = 8, 4096  # Of the answer, which are compared at a cut.
 
 # These mean the same whether a token is part of the prompt or of the answer, so the continuation inherits them.
 _INHERITED = {
@@ -32,11 +33,19 @@ _REPLACED = {
 }
 
 
-def can_continue(request: ClientRequest) -> bool:
+# A server's own defaults for these would apply to the continuation as to a new answer.
+_RESTARTING_DEFAULTS = {"presence_penalty", "frequency_penalty", "max_tokens"}
+
+
+def can_continue(request: ClientRequest, engine: EngineInfo) -> bool:
     """Any other field, such as a penalty, a stop string or a grammar, may remember the answer so far."""
+    if _RESTARTING_DEFAULTS.intersection(engine.sampling_defaults.split(",")) or not engine.max_model_len.isdecimal():
+        return False
+    if request.route == COMPLETIONS and request.has("max_tokens") and request.field("max_tokens") is None:
+        return False  # vLLM's releases disagree about what that means.
     for name in set(request.names()) - _INHERITED - _REPLACED:
         value = request.field(name)
-        is_off = name != "seed" and value in (0, "", [], {})
+        is_off = name not in ("seed", "include_reasoning") and value in (0, "", [], {})
         is_unused = (name, value) == ("n", 1) or (name == "seed" and request.field("temperature") == 0)
         if not (is_off or is_unused or (name == "logprobs" and request.route == COMPLETIONS)):
             return False
@@ -60,12 +69,12 @@ def _is_all_text(messages: Any) -> bool:
 class Transcript:
     """The tokens of one stream, as far as the client has them."""
 
-    def __init__(self, request: ClientRequest) -> None:
-        self._request = request
+    def __init__(self, request: ClientRequest, engine: EngineInfo) -> None:
+        self._request, self._max_model_len = request, int(engine.max_model_len)
         self._wants_ids = request.is_on("return_token_ids")
         self._prompt: list[int] = []
         self._answer: list[int] = []
-        self._characters = 0
+        self._characters, self._tail = 0, ""
         self._heading: dict[str, Any] = {}  # What names the stream in each of its events.
         self._is_whole = True  # Every token is known.
         self._in_content = True  # False while a chat model reasons, which only the chat route can tell apart.
@@ -101,7 +110,7 @@ class Transcript:
             if tokens and delta and (text or any(delta.values())):
                 self._in_content = bool(text)
             self._answer += tokens
-            self._characters += len(text)
+            self._characters, self._tail = self._characters + len(text), (self._tail + text)[-TAIL_CHARACTERS:]
             if not self._wants_ids:
                 choice.pop("token_ids", None)
         return event
@@ -126,10 +135,12 @@ class Transcript:
             return None
         request, done = self._request, len(self._answer)
         try:
-            tail = {"model": request.field("model"), "tokens": self._answer[-MAX_CHARACTER_BYTES:]}
-            if msgspec.json.decode(await ask(msgspec.json.encode(tail), "/detokenize"))["prompt"].endswith("\ufffd"):
-                return None  # The cut is inside a character, which the continuation would garble.
+            tail = {"model": request.field("model"), "tokens": self._answer[-TAIL_TOKENS:]}
+            text = msgspec.json.decode(await ask(msgspec.json.encode(tail), "/detokenize"))["prompt"]
         except (EngineLost, ErrorReply, ValueError, KeyError):
+            return None
+        # The engine may have been holding text back: part of a character, or what could have begun a tag.
+        if text.endswith("\ufffd") or not self._tail.endswith(text.lstrip("\ufffd ")):
             return None
         names = request.names()
         body = {name: request.field(name) for name in names if name in _INHERITED}
@@ -137,7 +148,7 @@ class Transcript:
         if request.route == COMPLETIONS:
             body["logprobs"] = request.field("logprobs")
             limit = limit if request.has("max_tokens") else DEFAULT_COMPLETION_TOKENS
-        body["max_tokens"] = int(float(limit)) - done if limit else None
+        body["max_tokens"] = (int(float(limit)) if limit else self._max_model_len - len(self._prompt)) - done
         body["min_tokens"] = max(0, int(float(request.field("min_tokens") or 0)) - done)
         self._resumed_at = done, self._characters
         return ClientRequest(COMPLETIONS, msgspec.json.encode({**body, "prompt": self._prompt + self._answer}))

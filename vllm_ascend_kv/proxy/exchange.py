@@ -83,7 +83,7 @@ class Exchange:
                 if error.status < 500:
                     break
                 logger.warning("%s: %s", self._request.route, failure)
-                if self._relay.response is not None or not self._plan_another_attempt(failure):
+                if self._relay.has_answered or not self._plan_another_attempt(failure):
                     break
         raise error or _no_decode_engine(self._fleet)
 
@@ -105,7 +105,7 @@ class Exchange:
         if not seen:
             self._relay.transcript = None
         elif transcript and (request := await transcript.continuation(partial(self._relay.fetch, decode))):
-            self._request, self._relay.path = request, request.route
+            self._request, self._relay.path, self._relay.has_answered = request, request.route, False
         else:
             raise ErrorReply.saying(503, f"The answer is incomplete: {why}.")
 
@@ -148,12 +148,12 @@ class Exchange:
     def _decode_body(self, decode: Engine, params: dict[str, Any] | None) -> bytes:
         """Tells D whether a cut answer would be completed, and asks for the token ids that a stream needs for that."""
         request, relay, more = self._request, self._relay, {}
-        may_cut = params and decode.info and decode.info.scheduler == "recompute"
-        if may_cut and request.route != RESPONSES and not relay.stops_at_recomputed:  # Or a cut could not be seen.
+        would_see_a_cut = request.route != RESPONSES and not relay.stops_at_recomputed
+        if params and decode.info and decode.info.scheduler == "recompute" and would_see_a_cut:
             if request.is_on("stream") and relay.response is None:
-                relay.transcript = Transcript(request) if can_continue(request) else None
+                relay.transcript = Transcript(request, decode.info) if can_continue(request, decode.info) else None
             if relay.transcript or not request.is_on("stream"):
-                params = {**(params or {}), RESUBMITS: True}
+                params = {**params, RESUBMITS: True}
         if relay.transcript:
             more["return_token_ids"] = True
         return request.decode_body(_for(decode, params), **more)
@@ -186,7 +186,7 @@ class Exchange:
         try:
             await asyncio.wait([prefill_leg, decode_leg], return_when=asyncio.FIRST_COMPLETED)
             if prefill_leg.done():
-                if self._relay.response is None:
+                if not self._relay.has_answered:
                     await prefill_leg  # Once D has answered, P's failure no longer matters.
                 transfer.prefill_ended()
             await decode_leg

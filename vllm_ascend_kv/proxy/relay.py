@@ -41,7 +41,8 @@ class Relay:
     """One client request's connection, and its exchanges with engines."""
 
     def __init__(self, session: aiohttp.ClientSession, request: web.Request) -> None:
-        self.response: web.StreamResponse | None = None  # Once set, there is no going back to another engine.
+        self.response: web.StreamResponse | None = None
+        self.has_answered = False  # In this attempt. There is then no going back to another engine.
         self.answered_at = 0.0
         self.path = request.rel_url.raw_path_qs  # Where engines are asked.
         self.transcript: Transcript | None = None  # Set if the stream may have to be continued.
@@ -67,6 +68,7 @@ class Relay:
             document = await answer.read()
         if replies.is_cut_short(document) and not self.stops_at_recomputed:
             raise CutShort
+        self.has_answered = True
         self.response = response = web.Response(status=answer.status, headers=_forwarded(answer.headers))
         if replies.needs_editing(document):
             cached = await cached_tokens() if replies.reports_cached_tokens(document) else None
@@ -96,11 +98,12 @@ class Relay:
         held = bytearray()
         async for events in replies.whole_events(answer.content):
             events, cut = (events, b"") if self.stops_at_recomputed else replies.split_before_cut(events)
-            if self.response is None and replies.starts_the_answer(events):
-                self.response = _EventStream(status=answer.status, headers=_forwarded(answer.headers))
-                self.answered_at = time.monotonic()
-                events = bytes(held) + events
-            if self.response is None:
+            if not self.has_answered and replies.starts_the_answer(events):
+                self.has_answered, events = True, bytes(held + events)
+                if self.response is None:  # Or this continues a stream.
+                    self.response = _EventStream(status=answer.status, headers=_forwarded(answer.headers))
+                    self.answered_at = time.monotonic()
+            if self.response is None or not self.has_answered:
                 held += events
             elif events:
                 if replies.needs_editing(events):
@@ -108,7 +111,7 @@ class Relay:
                 await self._write_answer(self.response, events)
             if cut:
                 raise CutShort  # vLLM may have merged the last tokens into that event. They are made again.
-        if self.response is None:
+        if not self.has_answered:
             raise ErrorReply.saying(502, "The engine ended its stream without an answer.")
 
     async def _edited(self, response: web.StreamResponse, events: bytes, cached_tokens: CachedTokens) -> bytes:

@@ -242,12 +242,11 @@ def test_an_abort_during_a_lookup_or_a_fetch_frees_everything(writer, reader):
 
 
 @pytest.mark.both_vllms
-@pytest.mark.parametrize("ascend", [pytest.param(False, marks=pytest.mark.full), True])
 @pytest.mark.parametrize("store_first", [True, False])
-def test_s10_beside_a_handoff_each_token_has_one_owner_and_p_is_released(pool, reader, store_first, ascend):
+def test_s10_beside_a_handoff_each_token_has_one_owner_and_p_is_released(pool, reader, store_first):
     def both(role):
         children = [pool.config(), handoff_config(role, offer_seconds=600)][:: 1 if store_first else -1]
-        return multi_config(*children, ascend=ascend)
+        return multi_config(*children)
 
     def hand_off(prompt, max_tokens=3):
         before = [d.metric("tokens_total", path) for path in ("handoff", "host")]

@@ -5,30 +5,31 @@ import json
 import pytest
 from aiohttp import web
 
-from tests.support.stub_deployment import deployment, documents, in_event_loop
+from tests.support.stub_deployment import deployment, documents, in_event_loop, refuse
 from tests.support.stub_engine import DONE, event, metrics_of
 from vllm_ascend_kv.engine_info import EngineInfo
 from vllm_ascend_kv.proxy.exchange import MAX_FRUITLESS_CUTS
 
 METRICS = [
     metrics_of(EngineInfo("handoff", "kv_producer")),
-    metrics_of(EngineInfo("handoff", "kv_consumer", scheduler="recompute")),
+    metrics_of(EngineInfo("handoff", "kv_consumer", scheduler="recompute", max_model_len="30")),
 ]
 CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "hello"}]
 PROMPT = [1, 2, 3]
 
 
-def counting(cut_after, tail="9", first_delta="content"):
+def counting(cut_after, tail="", first_delta="content"):
     """A model whose next token is its context's length. It is cut short after so many tokens, each time."""
 
     async def behaviour(engine, call):
         if call.request.path == "/detokenize":
-            return web.json_response({"prompt": tail})
+            return web.json_response({"prompt": "".join(f"{token} " for token in call.body["tokens"]) + tail})
         is_chat, body = call.request.path == CHAT, call.body
         prompt = body["prompt"] if isinstance(body["prompt"], list) else PROMPT
-        tokens = range(len(prompt), len(prompt) + min(body["max_tokens"], cut_after))
-        cut = len(tokens) < body["max_tokens"]
+        limit = body.get("max_tokens") or (30 - len(prompt) if is_chat else 16)
+        tokens = range(len(prompt), len(prompt) + min(limit, cut_after))
+        cut = len(tokens) < limit
         ending = {"finish_reason": "stop" if cut else "length", "stop_reason": "recomputed" if cut else None}
         call.body = {**body, "prompt": str(body["prompt"])}
         await engine.meet(call)
@@ -89,7 +90,9 @@ async def test_a_stream_goes_on_from_its_last_token(route, fields):
         ({"tools": [{"type": "function"}]}, {}, False),
         ({"logprobs": True}, {}, False),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, {}, False),
+        ({"include_reasoning": False}, {}, False),
         ({}, {"tail": "\ufffd"}, True),
+        ({}, {"tail": "<"}, True),
         ({}, {"first_delta": "reasoning"}, True),
     ],
     ids=str,
@@ -102,6 +105,29 @@ async def test_a_stream_that_could_go_on_differently_ends_with_an_error(fields, 
         assert "The answer is incomplete" in documents(answer)[-1]["error"]["message"]
         assert b"finish_reason" not in answer and len(site.prefill[0].calls) == 1
         assert site.decode[0].calls[0].params.get("resubmits", False) == invited
+
+
+@in_event_loop
+async def test_a_chat_without_a_limit_goes_on_to_the_models_even_if_a_p_fails():
+    async with deployment(prefill=2, metrics=[METRICS[0], *METRICS]) as site:
+        with_behaviour(site, counting(cut_after=5))
+        works, failures = site.prefill[0].behaviour, [1]
+
+        async def fails_once(engine, call):
+            fails = call.request.path != CHAT and failures and failures.pop()
+            return await (refuse(500) if fails else works)(engine, call)
+
+        site.prefill[0].behaviour = site.prefill[1].behaviour = fails_once
+        _, answer = await site.post(CHAT, stream=True, messages=MESSAGES)
+        assert text_of(documents(answer)) == "".join(f"{token} " for token in range(3, 30)) and not failures
+
+
+@in_event_loop
+async def test_a_server_with_a_default_penalty_is_not_continued():
+    info = EngineInfo("handoff", "kv_consumer", "{}", "", "recompute", "30", "presence_penalty,temperature")
+    async with deployment(metrics=[METRICS[0], metrics_of(info)]) as site:
+        await site.complete(stream=True)
+        assert "resubmits" not in site.decode[0].calls[0].params
 
 
 @in_event_loop

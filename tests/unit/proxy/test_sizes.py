@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.stub_deployment import deployment, in_event_loop
+from vllm_ascend_kv.engine_info import EngineInfo
 from vllm_ascend_kv.proxy import replies
 from vllm_ascend_kv.proxy.continuation import can_continue
 from vllm_ascend_kv.proxy.errors import ErrorReply
@@ -55,7 +56,8 @@ def test_a_prompt_of_any_shape_passes_undecoded(route, name):
     body = b'{"%s":%s}' % (name, MANY_VALUES)
     with allocating_at_most(3 * len(body)):
         request = ClientRequest(route, body)
-        assert not can_continue(request) and request.decode_body(None) == body
+        assert not can_continue(request, EngineInfo("handoff", "kv_consumer", max_model_len="30"))
+        assert request.decode_body(None) == body
 
 
 def test_tools_of_any_depth_are_refused_or_pass_both_ways():
