@@ -235,9 +235,10 @@ def image(identifier, pixels=None):
     return SimpleNamespace(identifier=identifier, mm_position=SimpleNamespace(offset=4, length=6), data=data)
 
 
-def media_digest(item, prefix_caching=True, **settings):
+def media_digest(item, prefix_caching=True, checkpoint=None, **settings):
     with RigEngine(handoff_config("producer"), prefix_caching=prefix_caching) as engine:
         config = engine.config
+        config.model_config.model = str(checkpoint or config.model_config.model)
         config.model_config.multimodal_config = SimpleNamespace(**{"mm_processor_cache_gb": 0, **settings})
         request = engine.submit([5] * 40)
         del request.ascend_kv_scope  # The fake model has no encoder, so only the identity sees the image.
@@ -253,6 +254,17 @@ def test_settings_of_the_encoder_count_for_the_media_only():
     )
     assert plain == limited
     assert (pruned[0] == plain[0], pruned[1] == plain[1]) == (True, False)
+
+
+def test_the_checkpoints_image_processor_counts_for_the_media_only(tmp_path):
+    def digest_with(text):
+        (tmp_path / "preprocessor_config.json").write_text(text)
+        return media_digest(image("cat"), checkpoint=tmp_path)
+
+    first, reformatted = digest_with('{"image_mean": 0.5, "size": 8}'), digest_with('{"size":8,\n"image_mean":0.5}')
+    other = digest_with('{"image_mean": 0.4, "size": 8}')
+    assert first == reformatted
+    assert (other[0] == first[0], other[1] == first[1]) == (True, False)
 
 
 def test_media_that_vllm_only_numbers_count_by_their_content():

@@ -12,7 +12,7 @@ from vllm.config.quantization import resolve_quantization_config
 from vllm_ascend_kv.config import OptionError, Options
 from vllm_ascend_kv.identity.adapters import CONFIG_FILE
 from vllm_ascend_kv.identity.settings import Effect, deciding
-from vllm_ascend_kv.identity.weights import config_identity, weights_identity
+from vllm_ascend_kv.identity.weights import config_identity, json_identity, weights_identity
 
 # Beyond this `--max-model-len`, vLLM turns on a model's `attn_temperature_tuning`.
 _UNTUNED_TOKENS = 32768
@@ -48,6 +48,15 @@ def adapter_settings(vllm_config: Any, lora_request: Any) -> dict[str, str]:
     if "enable_mixed_moe_lora_format" in settings:
         settings["is_3d_lora_weight"] = str(lora_request.is_3d_lora_weight)
     return settings
+
+
+def processor_settings(vllm_config: Any) -> dict[str, str]:
+    """The checkpoint's files that say how media are scaled and normalised. vLLM's names for media leave them out."""
+    try:
+        files = sorted(checkpoint(vllm_config).glob("*processor_config.json"))
+    except (OSError, ValueError, ImportError):  # The weights are not in local files, so `weights_id` vouches for all.
+        return {}
+    return {file.name: json_identity(file) for file in files}
 
 
 def expects_weight_updates(vllm_config: Any) -> bool:

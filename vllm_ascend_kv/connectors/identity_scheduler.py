@@ -61,6 +61,9 @@ class Identity:
     def __init__(self, vllm_config: Any) -> None:
         self._vllm_config, self._hashes_media = vllm_config, engine.hashes_media(vllm_config)
         self._expects_updates = fingerprint.expects_weight_updates(vllm_config)
+        media = vllm_config.model_config.multimodal_config
+        self._media_settings = deciding("MultiModalConfig", Effect.MEDIA, vars(media) if media else {})
+        self._processor_settings = fingerprint.processor_settings(vllm_config) if media else {}
         self.has_store, self._is_idle = False, True
         self._samples: dict[int, Sample] = {}  # Each worker's first. Empty if the workers cannot see their model.
         self._names: dict[str, WeightNames] = {}  # By the name at start-up, which a child's options may set.
@@ -69,7 +72,7 @@ class Identity:
         self._asked: tuple[Any, Question] = None, self._question  # The latest step, and its question.
         self._heard = self._weights_sampled_in = self._weight_changes = 0
         self._adapters: dict[int, _Adapter] = {}
-        self._versions: dict[str, tuple[str | None, int]] = {}  # By name: the latest adapter, and how many preceded it.
+        self._versions: dict[str, tuple[object, int]] = {}  # By name: the latest adapter, and how many preceded it.
         self._arrivals: dict[int, _Arrival] = {}  # By the request's `id()`, since request ids can repeat.
         self._scopes: weakref.WeakKeyDictionary[Scope, int | None] = weakref.WeakKeyDictionary()  # With adapter ids.
 
@@ -132,6 +135,10 @@ class Identity:
         scope.shifts_positions = bool(position_delta(request)) and not request.mm_features
         if adapter:
             self._name_adapter(scope, adapter, request)
+        elif scope.media_names:
+            scope.first_release = Scope(scope.salt)
+        if request.mm_features and self._media_settings:  # The first release's keys left these out.
+            scope.first_release = None
         self._scopes[scope] = adapter.request.lora_int_id if adapter else None
         self._separate_in_prefix_cache(request, scope)
         request.ascend_kv_scope = scope
@@ -139,15 +146,11 @@ class Identity:
         return True
 
     def _media_names(self, request: Any) -> dict[str, str]:
-        if not request.mm_features:
-            return {}
-        config = self._vllm_config.model_config.multimodal_config
-        settings = deciding("MultiModalConfig", Effect.MEDIA, vars(config) if config else {})
         names = {}
         for item in request.mm_features:
             if not self._hashes_media and item.data is not None:  # vLLM has only numbered it.
-                names[item.identifier] = tensors_digest([item.data.get_data(), settings])
-            elif settings:
+                names[item.identifier] = tensors_digest([item.data.get_data(), self._media_settings])
+            elif settings := self._media_settings | self._processor_settings:
                 names[item.identifier] = tensors_digest([item.identifier, settings])
         return names
 
@@ -206,7 +209,7 @@ class Identity:
         settings = fingerprint.adapter_settings(self._vllm_config, lora)
         scope.adapter = tensors_digest([content.digest, settings])
         if not settings:
-            scope.first_release_adapter = [lora.lora_name, content.first_release_digest]
+            scope.first_release = Scope(scope.salt, [lora.lora_name, content.first_release_digest])
 
     # Steps.
 

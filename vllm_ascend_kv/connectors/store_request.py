@@ -42,17 +42,20 @@ class Tracked:
 
     @cached_property
     def _prefixes(self) -> list[Prefixes]:
-        adapter = self.scope.first_release_adapter if self.has_first_release_keys else self.scope.adapter
-        scope, media = ["", adapter, self.scope.salt, self.lookahead], media_of(self.request)
+        named = (self.has_first_release_keys and self.scope.first_release) or self.scope
+        scope, media = ["", named.adapter, named.salt, self.lookahead], media_of(self.request, named)
         return [Prefixes(i, group.block_size, self.lookahead, scope, media) for i, group in enumerate(self._groups)]
 
     def keys(self, group: int) -> list[Key]:
         self._prefixes[group].extend(self.request.all_token_ids)
         return self._prefixes[group].keys
 
-    def try_other_keys(self) -> bool:
-        """After a miss in the pool, turn to the keys that the first release gave an adapter, and after another back."""
-        if not self.scope.first_release_adapter or (self.tried_first_release_keys and not self.has_first_release_keys):
+    def try_other_keys(self, hit: int) -> bool:
+        """If the `hit` ends before the first release's keys differ, turn to those; and if theirs does too, back."""
+        if not self.scope.first_release or (self.tried_first_release_keys and not self.has_first_release_keys):
+            return False
+        differ_from = 0 if self.scope.adapter else min(media_of(self.request, self.scope)).offset
+        if hit > max(self.local, differ_from):
             return False
         self.has_first_release_keys, self.tried_first_release_keys = not self.has_first_release_keys, True
         self.asked_pool = not self.has_first_release_keys

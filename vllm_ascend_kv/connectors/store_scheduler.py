@@ -138,7 +138,7 @@ class StoreScheduler:
         if self._fetcher and not state.asked_pool and not has_supplier and not self._fetcher.ask(state):
             return WAIT
         tokens = state.longest_hit(self._tier.index.get)
-        if tokens <= local and state.asked_pool and state.try_other_keys():
+        if (state.asked_pool or state.has_first_release_keys) and state.try_other_keys(tokens):
             return self.match(request, local)
         if tokens <= local or (has_supplier and tokens < state.longest_hit(lambda key: True)):
             return MISS

@@ -21,11 +21,11 @@ class Scope:
     """The hand-off digests this with the prompt, and the store starts each chain of block keys from it."""
 
     salt: str | None = None
-    adapter: str | None = None
-    first_release_adapter: list[str] | None = None  # How the first release's pool keys name the same adapter.
+    adapter: str | list[str] | None = None
     media_names: dict[str, str] = field(default_factory=dict)  # For vLLM's identifiers that leave something out.
     shifts_positions: bool = False  # By `mrope_position_delta`, which stands in for media that the request lacks.
     is_outdated: bool = False  # The weights or the adapter have been replaced since the request arrived.
+    first_release: "Scope | None" = None  # The same as the first release's pool keys have it, if that differs.
 
 
 def scope_of(request: Any) -> Scope:
@@ -36,8 +36,8 @@ def scope_of(request: Any) -> Scope:
     return Scope(request.cache_salt, lora and ascii((lora.lora_name, lora.lora_path)))
 
 
-def media_of(request: Any) -> list[Media]:
-    names = scope_of(request).media_names
+def media_of(request: Any, scope: Scope) -> list[Media]:
+    names = scope.media_names
     return [
         Media(item.mm_position.offset, item.mm_position.length, names.get(item.identifier, item.identifier))
         for item in request.mm_features
@@ -53,7 +53,7 @@ def prompt_digest(request: Any) -> str:
         digest.update(request.prompt_embeds.contiguous().view(torch.uint8).numpy().tobytes())
         digest.update(bytes(request.prompt_is_token_ids or ()))
     text = digest.hexdigest()[:32]
-    media = [tuple(item) for item in media_of(request)]
+    media = [tuple(item) for item in media_of(request, scope)]
     return f"{text}+{hashlib.sha256(ascii(media).encode()).hexdigest()[:32]}" if media else text
 
 

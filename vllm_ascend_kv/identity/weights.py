@@ -29,7 +29,11 @@ def weights_identity(checkpoint: Path) -> str:
 
 
 def config_identity(checkpoint: Path) -> str:
-    path = checkpoint / "config.json"
+    return json_identity(checkpoint / "config.json")
+
+
+def json_identity(path: Path) -> str:
+    """Digest a Transformers configuration file, however it is formatted. A missing one counts as empty."""
     config = json.loads(path.read_bytes()) if path.is_file() else {}
     kept = {key: value for key, value in config.items() if key not in _INCIDENTAL_CONFIG_KEYS}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:32]

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 import xxhash
-from vllm.config import LoRAConfig
+from vllm.config import LoRAConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from tests.support.adapters import write_adapter
 from tests.support.fake_model import layers_of
 from tests.support.pool import PoolServers
 from tests.support.stores import serve, store_engine
+from vllm_ascend_kv.connectors import fingerprint
 
 PROMPT = list(range(1000, 1033))
 LAYERS = layers_of("full", "full", heads=2, head_size=4)
@@ -46,6 +48,27 @@ def test_the_first_releases_objects_for_adapters_and_common_settings_still_hit(t
             assert serve(engine, PROMPT, lora_request=LoRARequest("tuned", 1, write_adapter(tmp_path, 2))) == (0, 0)
             assert serve(engine, PROMPT, lora_request=LoRARequest("tuned", 1, write_adapter(tmp_path, 1))) == (0, 32)
             assert serve(engine, PROMPT) == (0, 32)
+
+
+@pytest.mark.both_vllms
+def test_media_under_the_first_releases_keys_still_hit_and_new_ones_only_with_the_same_processor(monkeypatch):
+    def engine(pool, **processor):
+        """Without a processor's settings, an image has vLLM's own name, as in the first release."""
+        monkeypatch.setattr(fingerprint, "processor_settings", lambda _: processor)
+        return store_engine(pool.config(), configure=take_images)
+
+    def take_images(config):
+        config.model_config.multimodal_config = MultiModalConfig()
+
+    def pooled(engine, name):
+        image = MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset=20, length=6))
+        return sum(serve(engine, list(range(1000, 1049)), mm_features=[image]))
+
+    monkeypatch.setattr("vllm.v1.request.Request.has_encoder_inputs", False)  # The fake model has no encoder.
+    with PoolServers("16MB") as pool, engine(pool) as old, engine(pool, mean="0.5") as new:
+        assert (pooled(old, "cat"), pooled(new, "cat"), pooled(new, "dog")) == (0, 48, 16)
+        with engine(pool, mean="0.5") as alike, engine(pool, mean="0.4") as other:
+            assert (pooled(alike, "dog"), pooled(other, "dog")) == (48, 16)
 
 
 def test_an_object_ends_with_the_documented_checksum():
