@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLD_VLLM := .venv/vllm-0.23
 MOONCAKE := mooncake-transfer-engine-non-cuda==0.3.13.post1
 TEST_TOOLS := hypothesis pytest pytest-timeout
-DEV_TOOLS := $(TEST_TOOLS) matplotlib mypy ruff vllm-router==0.1.17
+DEV_TOOLS := $(TEST_TOOLS) import-linter matplotlib mypy ruff vllm-router==0.1.17
 
 .PHONY: setup demo lint test-quick test test-full libraries
 
@@ -24,6 +24,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 test-quick: setup
 	$(BIN)/pytest -q tests/unit -m "not full and not npu"

@@ -18,19 +18,19 @@ from unittest import mock
 
 import zmq
 
-from tests.support import rig
-from tests.support.engines import random_prompt
-from tests.support.evidence import handoff_config
-from tests.support.fake_model import layers_of
-from tests.support.handoffs import handoff_scheduler
-from tests.support.pool import PoolServers, store_config
-from tests.support.stores import serve, store_engine, store_scheduler
-from vllm_ascend_kv.handoff.messages import Confirm, Message
+from harness.rig import engine as rig
+from harness.rig.fake_model import layers_of
+from harness.rig.handoffs import handoff_scheduler
+from harness.rig.stores import serve, store_engine, store_scheduler
+from harness.serving.engines import random_prompt
+from harness.serving.evidence import handoff_config
+from harness.serving.pool import PoolServers, store_config
+from vllm_ascend_kv.control.channel import Channel, Peer
+from vllm_ascend_kv.control.trust import Trust
+from vllm_ascend_kv.handoff.messages import Confirm, HandoffMessage
 from vllm_ascend_kv.proxy import replies
 from vllm_ascend_kv.proxy.errors import ErrorReply
 from vllm_ascend_kv.proxy.requests import COMPLETIONS, ClientRequest
-from vllm_ascend_kv.transport.channel import Channel, Peer
-from vllm_ascend_kv.trust import Trust
 
 MIB = 1 << 20
 LONGEST_PROMPT = 140_000
@@ -40,7 +40,7 @@ TINY = layers_of("full", heads=1, head_size=2)
 def decode_engine(**settings):
     """The proxy never pairs its requests with a P."""
     engine = rig.RigEngine(handoff_config("consumer"), layers=TINY, **settings)
-    handoff_scheduler(engine)._station.callbacks.visit = lambda *_: None
+    handoff_scheduler(engine)._context.callbacks.visit = lambda *_: None
     return engine
 
 
@@ -129,7 +129,7 @@ def peers():
 def message_cost(count):
     """Each peer is a port of one receiving socket, and gets one message in each round."""
     with (
-        contextlib.closing(Channel(Message, "127.0.0.1", None, Trust(None))) as channel,
+        contextlib.closing(Channel(HandoffMessage, "127.0.0.1", None, Trust(None))) as channel,
         zmq.Context() as context,
         context.socket(zmq.PULL) as inbox,
     ):

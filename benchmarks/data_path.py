@@ -22,14 +22,14 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from vllm_ascend_kv.config import HandoffOptions
+from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.memory.device import npu_count, open_device
-from vllm_ascend_kv.memory.layout import Axis, Group, Layer, LayerSpec, Layout, View, describe, regions_of
+from vllm_ascend_kv.memory.layout import Axis, CacheGroup, Layer, LayerSpec, Layout, TensorView, describe, regions_of
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.memory.routes import Planner, find_routes
-from vllm_ascend_kv.transport.mooncake import shared_engine
+from vllm_ascend_kv.options.connectors import HandoffOptions
+from vllm_ascend_kv.transport.backends.mooncake import shared_engine
 from vllm_ascend_kv.transport.mover import Mover
-from vllm_ascend_kv.trust import Trust
 
 HOST = "127.0.0.1"
 FRAGMENTS = [4 << 10, 16 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10, 2 << 20]
@@ -56,7 +56,7 @@ class Worker:
         for size in (BLOCK_TOKENS, 16):
             layers = self.cache.view(LAYERS, 2, -1, size, heads, HEAD_SIZE)
             caches = {name: tuple(layer) for name, layer in zip(specs, layers, strict=True)}
-            self.layouts[size] = describe(caches, specs, [Group(size)], layers.shape[2])
+            self.layouts[size] = describe(caches, specs, [CacheGroup(size)], layers.shape[2])
         regions = regions_of([self.cache], self.device.kind == "npu")
         memory = self.device, regions, [self.cache], self.layouts[BLOCK_TOKENS]
         options = HandoffOptions(transport=arguments.transport)
@@ -219,9 +219,9 @@ def planning(arguments, *_):
         heads = HEADS // ranks
         row = Axis(block_tokens, heads * 256)
         view = [row.count * row.stride, block_tokens, row, Axis(heads, 256), Axis(), 256]
-        views = [tuple(View((2 * layer + kv) << 40, "bfloat16", *view) for kv in range(2)) for layer in range(61)]
+        views = [tuple(TensorView((2 * layer + kv) << 40, "bfloat16", *view) for kv in range(2)) for layer in range(61)]
         layers = tuple(Layer(f"layer.{index}", 0, rank, ranks, pair) for index, pair in enumerate(views))
-        return Layout(1 << 16, (Group(block_tokens),), layers)
+        return Layout(1 << 16, (CacheGroup(block_tokens),), layers)
 
     def plan_all(routes, tables, tokens):
         planner = Planner(*tables, tokens)

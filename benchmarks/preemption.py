@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.compare.client import difference, stream
-from tests.support.engines import LOGPROB_TOLERANCE, Engine, random_prompt, start_all
+from harness.serving.engines import LOGPROB_TOLERANCE, Engine, random_prompt, start_all
 
 BLOCK_SIZE = 16
 STORE = {"kv_connector": "AscendKVStoreConnector", "kv_role": "kv_both"}

@@ -19,9 +19,9 @@ from aiohttp import web
 from rich.console import Console
 from rich.table import Table
 
-from tests.support.proxy import Proxy
-from tests.support.stub_engine import DONE, Call, StubEngine, event
-from vllm_ascend_kv.trust import SECRET_VARIABLE, Trust
+from harness.serving.proxy import Proxy
+from harness.serving.stub_engine import DONE, Call, StubEngine, event
+from vllm_ascend_kv.control.trust import SECRET_VARIABLE, Trust
 
 SECRET = "benchmark"
 TOKEN = event({"choices": [{"index": 0, "text": " word", "logprobs": None, "finish_reason": None}]})

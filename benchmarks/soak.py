@@ -18,9 +18,9 @@ from typing import Any
 import aiohttp
 import psutil
 
-from tests.support.engines import Engine, assert_same_answer, complete, random_prompt, start_all
-from tests.support.evidence import assert_drained, handoff_config, loaded_tokens
-from tests.support.proxy import Proxy
+from harness.serving.engines import Engine, assert_same_answer, complete, random_prompt, start_all
+from harness.serving.evidence import assert_drained, handoff_config, loaded_tokens
+from harness.serving.proxy import Proxy
 
 HANG_SECONDS = 120
 LIMIT_SECONDS = 3600

@@ -25,8 +25,8 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from tests.support.engines import STEADY_MALLOC, Engine, complete, free_port, random_prompt, start_all, token_ids
-from tests.support.pool import PoolServers, store_config
+from harness.serving.engines import STEADY_MALLOC, Engine, complete, free_port, random_prompt, start_all, token_ids
+from harness.serving.pool import PoolServers, store_config
 
 NONE, PEER, OURS = "no connector", "vLLM's MooncakeStoreConnector", "AscendKVStoreConnector"
 HIT_TOKENS = 1024

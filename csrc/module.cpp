@@ -79,13 +79,13 @@ py::object host_view(const Copier& copier, int64_t start, int64_t length) {
 PYBIND11_MODULE(_native, module) {
   using namespace ascend_kv;
   py::register_exception<acl::Error>(module, "AclError", PyExc_RuntimeError);
-  py::class_<Npu, std::shared_ptr<Npu>>(module, "Npu")
+  py::class_<Npu, std::shared_ptr<Npu>>(module, "AclDevice")
       .def(py::init<uint32_t, const std::string&>())
       .def("allocate_host", &Npu::allocate_host, py::call_guard<py::gil_scoped_release>())
       .def("free_host", &Npu::free_host, py::call_guard<py::gil_scoped_release>())
       .def_property_readonly("has_batches", &Npu::has_batches)
       .def_property_readonly("has_2d_copies", &Npu::has_2d_copies);
-  py::class_<Copier>(module, "Copier")
+  py::class_<Copier>(module, "PlanRunner")
       .def(py::init(&make_copier), py::arg("regions"), py::arg("npu") = py::none())
       .def("check", &check)
       .def("copy", &copy)

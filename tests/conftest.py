@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_makereport():
     """Show the end of each running engine's log beside a failure."""
     report = yield
-    if report.failed and (engines := sys.modules.get("tests.support.engines")):
+    if report.failed and (engines := sys.modules.get("harness.serving.engines")):
         report.sections += [(f"log of {engine.url}", engine.log()[-3000:]) for engine in engines.running]
     return report
 

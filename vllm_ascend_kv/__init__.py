@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from vllm_ascend_kv import names
+from vllm_ascend_kv.options import names
 
 _MODULES = {
     names.LAYERWISE: "connectors.handoff",

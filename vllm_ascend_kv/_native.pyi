@@ -7,7 +7,7 @@ from vllm_ascend_kv.memory.plan import Plan, Region
 class AclError(RuntimeError):
     """Names the ACL call that failed and its code."""
 
-class Npu:
+class AclDevice:
     def __init__(self, index: int, library: str, /) -> None: ...
     def allocate_host(self, nbytes: int, /) -> int: ...
     def free_host(self, address: int, /) -> None: ...
@@ -16,8 +16,8 @@ class Npu:
     @property
     def has_2d_copies(self) -> bool: ...
 
-class Copier:
-    def __init__(self, regions: Sequence[Region], npu: Npu | None = None) -> None: ...
+class PlanRunner:
+    def __init__(self, regions: Sequence[Region], npu: AclDevice | None = None) -> None: ...
     def check(self, plans: Iterable[Plan], /) -> None:
         """Raise ValueError unless every run lies in one region."""
 

@@ -15,6 +15,11 @@ class Metric(NamedTuple):
     initial: tuple[str, ...] = ("",)  # The label's values that are exported from the start, as zero.
 
 
+class Failure(NamedTuple):
+    cause: str  # A label of the failures metric, so one of a few fixed words.
+    detail: str
+
+
 _TIERS = ("host", "pool")
 _PATHS = ("handoff", *_TIERS)
 METRICS = {

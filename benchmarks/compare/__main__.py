@@ -22,7 +22,7 @@ from pathlib import Path
 from benchmarks.compare import latency, link, load, plot, processes, report
 from benchmarks.compare.contenders import CONTENDERS, SINGLE
 from benchmarks.compare.fleet import deploy
-from tests.support.models import MODELS, model_path
+from harness.serving.models import MODELS, model_path
 
 SECTIONS = ("latency", "link", "burst", "arrivals", "idle", "hook", "scaling", "store")
 LOCAL_SECTIONS = ("link", "idle")  # They need engines that the benchmark has started.

@@ -13,9 +13,9 @@ from benchmarks.compare.contenders import CONTENDERS, SINGLE, Contender
 from benchmarks.compare.processes import demote_spinning_threads
 from benchmarks.compare.tap import Tap
 from benchmarks.compare.wheels import NIXL
-from tests.support.engines import STEADY_MALLOC, Engine, free_port, start_all
-from tests.support.evidence import eventually
-from tests.support.proxy import Proxy, metric_at
+from harness.serving.engines import STEADY_MALLOC, Engine, free_port, start_all
+from harness.serving.evidence import eventually
+from harness.serving.proxy import Proxy, metric_at
 
 # One launcher serves all engines only if they agree on PYTHONPATH.
 ENGINE_ENV = {"PYTHONPATH": str(NIXL.folder), "VLLM_SERVER_DEV_MODE": "1", **STEADY_MALLOC}

@@ -6,7 +6,7 @@ import statistics
 from benchmarks.compare.client import check_answer, fresh_prompt, must_load, stream
 from benchmarks.compare.contenders import SINGLE
 from benchmarks.compare.fleet import in_turn
-from tests.support.evidence import eventually
+from harness.serving.evidence import eventually
 
 TOKENS = 4
 

@@ -15,8 +15,8 @@ from benchmarks.compare.client import Answer, WrongAnswer, check_answer, fresh_p
 from benchmarks.compare.contenders import SINGLE
 from benchmarks.compare.fleet import ENGINE_ENV, in_turn
 from benchmarks.compare.latency import intervals
-from tests.support.engines import post, run_vllm
-from tests.support.evidence import eventually
+from harness.serving.engines import post, run_vllm
+from harness.serving.evidence import eventually
 
 REQUESTS, OUTPUT_TOKENS = 16, 4
 # `vllm bench serve` keeps only text, and in bfloat16 a near tie may go either way. With wrong KV none would agree.

@@ -9,10 +9,10 @@ import time
 import tracemalloc
 
 from benchmarks.compare.client import WrongAnswer, fresh_prompt
-from tests.support.evidence import handoff_config
-from tests.support.fake_model import layers_of
-from tests.support.handoffs import both_at_once
-from tests.support.rig import RigEngine, run
+from harness.rig.engine import RigEngine, run
+from harness.rig.fake_model import layers_of
+from harness.rig.handoffs import both_at_once
+from harness.serving.evidence import handoff_config
 
 LAYER_SECONDS = 0.001
 # Tokens, requests and peers. Each is measured again with one of the three multiplied by ten.

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.ascend import (
+from harness.serving.engines import complete, free_port, post
+from harness.serving.evidence import assert_drained, eventually, handoff_config, loaded_tokens
+from tests.support.ascend.engines import (
     IS_OLD,
     RECOMPUTE_SCHEDULER,
     assert_right,
@@ -21,9 +23,7 @@ from tests.support.ascend import (
     prompt_tokens,
     together,
 )
-from tests.support.engines import complete, free_port, post
-from tests.support.evidence import assert_drained, eventually, handoff_config, loaded_tokens
-from tests.support.multi import multi_config
+from tests.support.connectors.multi import multi_config
 
 pytestmark = pytest.mark.both_vllms
 full = pytest.mark.full

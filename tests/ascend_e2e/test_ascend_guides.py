@@ -1,7 +1,7 @@
 """The deployment that most of vllm-ascend's guides describe, behind each kind of router, and its negative controls.
 
 The model is a MoE. P is eager. D has DP, expert parallelism, the recompute scheduler and full decode graphs.
-`tests/support/ascend.py` says how to run and write these tests.
+`tests/support/ascend/engines.py` says how to run and write these tests.
 """
 
 import json
@@ -9,8 +9,11 @@ import urllib.request
 
 import pytest
 
-from tests.support import device_faults
-from tests.support.ascend import (
+from harness.serving.engines import assert_same_answer, free_port
+from harness.serving.evidence import assert_drained, handoff_config, loaded_tokens
+from tests.support.ascend import device_faults
+from tests.support.ascend.device_faults import faults
+from tests.support.ascend.engines import (
     MOE_DP,
     RECOMPUTE_SCHEDULER,
     assert_grows,
@@ -21,11 +24,8 @@ from tests.support.ascend import (
     fresh,
     lone,
 )
-from tests.support.device_faults import faults
-from tests.support.engines import assert_same_answer, free_port
-from tests.support.evidence import assert_drained, handoff_config, loaded_tokens
-from tests.support.metaserver import Metaserver
-from tests.support.vllm_router import vllm_router
+from tests.support.routers.metaserver import Metaserver
+from tests.support.routers.vllm_router import vllm_router
 
 pytestmark = pytest.mark.both_vllms
 

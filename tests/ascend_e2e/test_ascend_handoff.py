@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.ascend import (
+from harness.serving.engines import complete
+from harness.serving.evidence import assert_drained, handoff_config, loaded_tokens
+from tests.support.ascend.engines import (
     IS_OLD,
     MTP,
     RECOMPUTE_SCHEDULER,
@@ -21,10 +23,8 @@ from tests.support.ascend import (
     serving,
     together,
 )
-from tests.support.engines import complete
-from tests.support.evidence import assert_drained, handoff_config, loaded_tokens
-from tests.support.metaserver import Metaserver
-from tests.support.multi import multi_config
+from tests.support.connectors.multi import multi_config
+from tests.support.routers.metaserver import Metaserver
 
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 

@@ -4,12 +4,13 @@ import urllib.error
 
 import pytest
 
-from tests.support.engines import ASCEND, Engine, assert_same_answer, complete, post, start_all
-from tests.support.evidence import eventually, fresh_prompt, handoff_config, loaded_tokens
-from tests.support.proxy import Proxy
+from harness.serving.engines import Engine, assert_same_answer, complete, post, start_all
+from harness.serving.evidence import eventually, fresh_prompt, handoff_config, loaded_tokens
+from harness.serving.proxy import Proxy
+from tests.support.ascend.engines import ASCEND
 
 pytestmark = [pytest.mark.full, pytest.mark.both_vllms]
-EXTENSION = "--worker-extension-cls", "tests.support.weight_edits.WeightEdits"
+EXTENSION = "--worker-extension-cls", "tests.support.models.weight_edits.WeightEdits"
 
 
 def test_hand_offs_stop_and_resume_with_an_update():

@@ -4,18 +4,18 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support import guides
-from tests.support.ascend import BLOCK, assert_grows, engine, fresh, not_on_old
-from tests.support.engines import complete, post, start_all
-from tests.support.evidence import loaded_tokens
-from tests.support.proxy import Proxy
+from harness.serving.engines import complete, post, start_all
+from harness.serving.evidence import loaded_tokens
+from harness.serving.proxy import Proxy
+from tests.support.ascend import guides
+from tests.support.ascend.engines import BLOCK, assert_grows, engine, fresh, not_on_old
 
 pytestmark = [pytest.mark.full, not_on_old("it has no such page")]
 # Only bfloat16 gets the page. Its rounding can swap two likely tokens, so the next token's distribution is compared.
 TOLERANCE = 0.5
 FLAGS = (
     *("--dtype", "bfloat16", "--no-enable-prefix-caching", "--kv-cache-memory-bytes", 8 << 20),
-    *("--max-logprobs", 512, "--worker-extension-cls", "tests.support.cache_probe.CacheProbe"),
+    *("--max-logprobs", 512, "--worker-extension-cls", "tests.support.ascend.cache_probe.CacheProbe"),
 )
 ENV = {"ASCEND_KV_TAKE_OVER": "1", "VLLM_SERVER_DEV_MODE": "1"}
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from harness.serving.evidence import eventually
+from harness.serving.pool import PoolServers
 from tests.emulator import environment
-from tests.support import guides
-from tests.support.ascend import IS_OLD, assert_hands_off, assert_reuses, deployment, engine, not_on_old
-from tests.support.evidence import eventually
-from tests.support.pool import PoolServers
+from tests.support.ascend import guides
+from tests.support.ascend.engines import IS_OLD, assert_hands_off, assert_reuses, deployment, engine, not_on_old
 
 pytestmark = pytest.mark.both_vllms
 TAKE_OVER = {"ASCEND_KV_TAKE_OVER": "1"}

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.ascend import assert_right, deployment, engine, fresh, host_store, prefiller, together
-from tests.support.evidence import assert_drained, handoff_config, loaded_tokens
-from tests.support.multi import multi_config
+from harness.serving.evidence import assert_drained, handoff_config, loaded_tokens
+from tests.support.ascend.engines import assert_right, deployment, engine, fresh, host_store, prefiller, together
+from tests.support.connectors.multi import multi_config
 
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 

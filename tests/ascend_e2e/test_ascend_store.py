@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support import device_faults
-from tests.support.ascend import assert_reuses, engine, host_store, not_on_old, serving
-from tests.support.device_faults import faults
-from tests.support.pool import PoolServers
+from harness.serving.pool import PoolServers
+from tests.support.ascend import device_faults
+from tests.support.ascend.device_faults import faults
+from tests.support.ascend.engines import assert_reuses, engine, host_store, not_on_old, serving
 
 pytestmark = pytest.mark.both_vllms
 

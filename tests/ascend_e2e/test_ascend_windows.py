@@ -4,7 +4,10 @@ from functools import partial
 
 import pytest
 
-from tests.support.ascend import (
+from harness.serving.engines import assert_same_answer, complete
+from harness.serving.evidence import loaded_tokens
+from harness.serving.models import MODELS
+from tests.support.ascend.engines import (
     BLOCK,
     assert_grows,
     assert_right,
@@ -16,9 +19,6 @@ from tests.support.ascend import (
     not_on_old,
     prefiller,
 )
-from tests.support.engines import assert_same_answer, complete
-from tests.support.evidence import loaded_tokens
-from tests.support.models import MODELS
 
 pytestmark = [pytest.mark.full, not_on_old("D refuses a model with several cache groups")]
 WINDOW = MODELS["sliding"]["sliding_window"]

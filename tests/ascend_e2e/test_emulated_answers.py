@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.ascend import TOLERANCES, fresh, lone, not_on_old, together
-from tests.support.engines import LOGPROB_TOLERANCE, token_ids
+from harness.serving.engines import LOGPROB_TOLERANCE, token_ids
+from tests.support.ascend.engines import TOLERANCES, fresh, lone, not_on_old, together
 
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 

@@ -11,11 +11,18 @@ from pathlib import Path
 import pytest
 
 from tests.emulator.environment import FOLDERS, RELEASE
-from tests.support.guides import GUIDES, MOONCAKE_JSON
-from vllm_ascend_kv import names, old_options, register
-from vllm_ascend_kv.config import HandoffOptions, OffloadOptions, StoreOptions, handoff_options, store_options
+from tests.support.ascend.guides import GUIDES, MOONCAKE_JSON
+from vllm_ascend_kv import register
 from vllm_ascend_kv.doctor.configuration import DROPPED_KEYS, Configuration
-from vllm_ascend_kv.store.settings import pool_settings
+from vllm_ascend_kv.options import names, old_options
+from vllm_ascend_kv.options.connectors import (
+    HandoffOptions,
+    OffloadOptions,
+    StoreOptions,
+    handoff_options,
+    store_options,
+)
+from vllm_ascend_kv.options.mooncake_json import pool_settings
 
 pytestmark = pytest.mark.both_vllms
 ASCEND, VLLM = Path(FOLDERS[1], "vllm_ascend"), Path(find_spec("vllm").origin).parent

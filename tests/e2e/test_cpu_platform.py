@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support.engines import (
+from harness.serving.engines import (
     LOGPROB_TOLERANCE,
     Engine,
     assert_same_answer,
@@ -23,7 +23,7 @@ from tests.support.engines import (
     random_prompt,
     token_ids,
 )
-from tests.support.models import VOCAB_SIZE, model_path
+from harness.serving.models import VOCAB_SIZE, model_path
 
 pytestmark = pytest.mark.both_vllms
 CHUNKED = ("--max-num-batched-tokens", 64)
@@ -79,7 +79,7 @@ def test_models_are_right_and_connectors_see_the_layout(name, layout, tmp_path):
     report = tmp_path / "report"
     probe = {
         "kv_connector": "ProbeConnector",
-        "kv_connector_module_path": "tests.support.probe_connector",
+        "kv_connector_module_path": "tests.support.connectors.probe",
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"report": str(report)},
     }
@@ -136,7 +136,7 @@ def test_what_is_unsupported_stops_start_up(layout, flags, message):
 
 @pytest.mark.full
 def test_engines_end_with_a_killed_test_process():
-    script = "from tests.support.engines import Engine; print(Engine('gqa').wait().pid, flush=True); input()"
+    script = "from harness.serving.engines import Engine; print(Engine('gqa').wait().pid, flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         server = psutil.Process(int(owner.stdout.readline()))
         family = [server.parent(), server, *server.children(recursive=True)]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import Command, wait_until
+from harness.serving.processes import Command, wait_until
 
 pytestmark = pytest.mark.full
 

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.engines import Engine, assert_same_answer, complete, free_port, start_all
-from tests.support.evidence import (
+from harness.serving.engines import Engine, assert_same_answer, complete, free_port, start_all
+from harness.serving.evidence import (
     assert_drained,
     assert_handed_off,
     eventually,
@@ -20,8 +20,8 @@ from tests.support.evidence import (
     handoff_config,
     loaded_tokens,
 )
-from tests.support.metaserver import Metaserver
-from tests.support.proxy import Proxy
+from harness.serving.proxy import Proxy
+from tests.support.routers.metaserver import Metaserver
 
 POLICIES = ("fail", "recompute")
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
@@ -38,7 +38,7 @@ def site(tmp_path_factory):
     def engine(role, policy="fail"):
         first = free_port()  # A restarted engine gets the same control ports.
         config = handoff_config(role, "Tampered", policy, trace_file=str(trace), ports=f"{first}-{first + 20}")
-        config["kv_connector_module_path"] = "tests.support.tampered"
+        config["kv_connector_module_path"] = "tests.support.connectors.tampered"
         chunks = "--max-num-batched-tokens", 128, "--long-prefill-token-threshold", 16
         return Engine("gqa", config, *(chunks if role == "producer" else ()), env=env)
 

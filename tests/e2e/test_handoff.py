@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from tests.support.engines import Engine, assert_same_answer, complete, start_all
-from tests.support.evidence import (
+from harness.serving.engines import Engine, assert_same_answer, complete, start_all
+from harness.serving.evidence import (
     assert_drained,
     assert_handed_off,
     eventually,
@@ -22,9 +22,9 @@ from tests.support.evidence import (
     handoff_config,
     loaded_tokens,
 )
-from tests.support.metaserver import Metaserver
-from tests.support.proxy import Proxy
-from tests.support.vllm_router import vllm_router
+from harness.serving.proxy import Proxy
+from tests.support.routers.metaserver import Metaserver
+from tests.support.routers.vllm_router import vllm_router
 from vllm_ascend_kv.metrics import METRICS
 
 B = 16
@@ -179,7 +179,7 @@ def test_the_fused_layout_moves_layer_by_layer_and_a_corrupted_block_fails_the_c
 
     def engine(role):
         config = handoff_config(role, "Tampered", trace_file=str(trace))
-        config["kv_connector_module_path"] = "tests.support.tampered"
+        config["kv_connector_module_path"] = "tests.support.connectors.tampered"
         return Engine("gqa", config, layout="fused", env={"TAMPER_SWITCH": switch})
 
     p, d = start_all(engine("producer"), engine("consumer"))

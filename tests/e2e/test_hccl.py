@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.engines import Engine, assert_same_answer, complete, start_all
-from tests.support.evidence import assert_drained, assert_handed_off, eventually, fresh_prompt, handoff_config
-from tests.support.proxy import Proxy
+from harness.serving.engines import Engine, assert_same_answer, complete, start_all
+from harness.serving.evidence import assert_drained, assert_handed_off, eventually, fresh_prompt, handoff_config
+from harness.serving.proxy import Proxy
 
 pytestmark = pytest.mark.full
 
@@ -18,7 +18,7 @@ def test_hand_offs_go_on_after_either_side_is_killed_mid_transfer(tmp_path):
 
     def engine(role, *flags):
         config = handoff_config(role, "Tampered", "recompute", transport="hccl", trace_file=str(trace))
-        config["kv_connector_module_path"] = "tests.support.tampered"
+        config["kv_connector_module_path"] = "tests.support.connectors.tampered"
         return Engine("gqa", config, *flags, env={"TAMPER_SWITCH": switch})
 
     with ExitStack() as stack:

@@ -10,11 +10,11 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.support.adapters import write_adapter
-from tests.support.engines import Engine, assert_same_answer, complete, post, start_all
-from tests.support.evidence import fresh_prompt, handoff_config, loaded_tokens
-from tests.support.models import model_path
-from tests.support.proxy import Proxy
+from harness.serving.engines import Engine, assert_same_answer, complete, post, start_all
+from harness.serving.evidence import fresh_prompt, handoff_config, loaded_tokens
+from harness.serving.models import model_path
+from harness.serving.proxy import Proxy
+from tests.support.models.adapters import write_adapter
 
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
@@ -129,7 +129,7 @@ def test_hand_offs_stop_and_resume_with_reloads_of_the_weights():
 
 def test_engines_of_different_tp_agree_on_weights_that_no_checkpoint_has():
     with ExitStack() as stack:
-        extension = "--worker-extension-cls", "tests.support.weight_edits.WeightEdits"
+        extension = "--worker-extension-cls", "tests.support.models.weight_edits.WeightEdits"
         p, d, proxy = pair(stack, *extension, on_p=("--tensor-parallel-size", 2))
         post(f"{p.url}/collective_rpc", {"method": "load_scaled_values"})
         with pytest.raises(urllib.error.HTTPError):

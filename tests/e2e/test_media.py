@@ -5,11 +5,11 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.support.engines import Engine, assert_same_answer, start_all
-from tests.support.evidence import eventually, handoff_config, loaded_tokens
-from tests.support.media_models import chat, media_model_path, message, torchvision_env
-from tests.support.pool import PoolServers
-from tests.support.proxy import Proxy
+from harness.serving.engines import Engine, assert_same_answer, start_all
+from harness.serving.evidence import eventually, handoff_config, loaded_tokens
+from harness.serving.pool import PoolServers
+from harness.serving.proxy import Proxy
+from tests.support.models.media import chat, media_model_path, message, torchvision_env
 
 pytestmark = pytest.mark.both_vllms
 FULL_ON_OLD_VLLM = [pytest.mark.full] if version("vllm").startswith("0.23") else []

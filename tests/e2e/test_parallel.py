@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.engines import Engine, assert_same_answer, complete, start_all
-from tests.support.evidence import assert_drained, assert_handed_off, fresh_prompt, handoff_config
-from tests.support.proxy import Proxy
+from harness.serving.engines import Engine, assert_same_answer, complete, start_all
+from harness.serving.evidence import assert_drained, assert_handed_off, fresh_prompt, handoff_config
+from harness.serving.proxy import Proxy
 from vllm_ascend_kv.connectors.compat import CAN_FAIL_REQUESTS
 
 B = 16

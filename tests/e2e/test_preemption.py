@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.engines import Engine, assert_same_answer, complete, random_prompt, start_all
-from tests.support.evidence import assert_drained, eventually, handoff_config, loaded_tokens
-from tests.support.proxy import Proxy
+from harness.serving.engines import Engine, assert_same_answer, complete, random_prompt, start_all
+from harness.serving.evidence import assert_drained, eventually, handoff_config, loaded_tokens
+from harness.serving.proxy import Proxy
 
 pytestmark = pytest.mark.both_vllms
 PAUSING = ("--scheduler-cls", "vllm_ascend_kv.PausingScheduler")

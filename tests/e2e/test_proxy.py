@@ -14,9 +14,9 @@ import openai
 import psutil
 import pytest
 
-from tests.support.engines import Engine, assert_same_answer, complete, random_prompt, start_all
-from tests.support.processes import wait_until
-from tests.support.proxy import Proxy
+from harness.serving.engines import Engine, assert_same_answer, complete, random_prompt, start_all
+from harness.serving.processes import wait_until
+from harness.serving.proxy import Proxy
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for /v1/completions.
 

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from tests.support.engines import Engine, assert_same_answer, complete, free_port, random_prompt, start_all
-from tests.support.evidence import assert_drained, eventually, fresh_prompt, handoff_config
-from tests.support.pool import store_config
-from tests.support.processes import Command
-from tests.support.proxy import Proxy
+from harness.serving.engines import Engine, assert_same_answer, complete, free_port, random_prompt, start_all
+from harness.serving.evidence import assert_drained, eventually, fresh_prompt, handoff_config
+from harness.serving.pool import store_config
+from harness.serving.processes import Command
+from harness.serving.proxy import Proxy
 
 B = 16
 COMMAND = (sys.executable, "-m", "vllm_ascend_kv.cli", "pool")

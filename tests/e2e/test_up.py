@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from tests.support.engines import DEFAULT_FLAGS, Engine, assert_same_answer, complete, free_port, random_prompt
-from tests.support.models import model_path
-from tests.support.processes import Command, wait_until
-from tests.support.proxy import metric_at
+from harness.serving.engines import DEFAULT_FLAGS, Engine, assert_same_answer, complete, free_port, random_prompt
+from harness.serving.models import model_path
+from harness.serving.processes import Command, wait_until
+from harness.serving.proxy import metric_at
 
 pytestmark = pytest.mark.full
 

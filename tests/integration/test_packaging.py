@@ -12,7 +12,7 @@ import numpy as np
 from vllm_ascend_kv import _native
 from vllm_ascend_kv.memory.plan import Plan, Region
 data = np.arange(8, dtype=np.uint8)
-_native.Copier([Region(data.ctypes.data, 8)]).copy([Plan.of([data.ctypes.data], [data.ctypes.data + 4], [4])])
+_native.PlanRunner([Region(data.ctypes.data, 8)]).copy([Plan.of([data.ctypes.data], [data.ctypes.data + 4], [4])])
 print(_native.__file__, data.tolist())
 """
 

@@ -26,18 +26,19 @@ def doctor(
     import msgspec
     from rich.console import Console
 
-    from vllm_ascend_kv.config import HandoffOptions
+    from vllm_ascend_kv.control.addresses import local_address_towards, split_address
     from vllm_ascend_kv.doctor import report
     from vllm_ascend_kv.doctor.configuration import Configuration
     from vllm_ascend_kv.doctor.installation import installed_versions, release
-    from vllm_ascend_kv.doctor.pairing import Pairing, address_towards
+    from vllm_ascend_kv.doctor.pairing import PeerCheck
+    from vllm_ascend_kv.options.connectors import HandoffOptions
 
     if listen and peer:
         raise typer.BadParameter("give --listen on one host and --peer on the other")
     versions = installed_versions()
     config = Configuration(kv_transfer_config, "vllm-ascend" in versions, release(versions.get("vllm", "")))
     try:
-        route = address_towards(peer) if peer else "127.0.0.1"
+        route = local_address_towards(*split_address(peer)) if peer else "127.0.0.1"
     except (OSError, ValueError) as error:
         raise typer.BadParameter(str(error), param_hint="--peer") from None
     checks = [report.examine(versions, config, additional_config, device, timeout)]
@@ -48,7 +49,7 @@ def doctor(
             raise typer.BadParameter(
                 "give an address of this host that the peer can reach", param_hint="--host"
             ) from None
-        pairing = Pairing(config.handoff, address, device, timeout)
+        pairing = PeerCheck(config.handoff, address, device, timeout)
         checks.append(pairing.read_from(peer) if peer else pairing.listen(port, _say_how_to_connect))
 
     console, findings = Console(stderr=as_json), []

@@ -13,12 +13,12 @@ from urllib.parse import unquote
 
 import typer
 
-from vllm_ascend_kv.config import Size
 from vllm_ascend_kv.launch.supervisor import LaunchError, Service, Supervisor
-from vllm_ascend_kv.store.settings import PoolSettings, split_master
+from vllm_ascend_kv.options.mooncake_json import PoolSettings, split_master
+from vllm_ascend_kv.options.parsing import Size
 
 if TYPE_CHECKING:
-    from vllm_ascend_kv.store.pool import Pool
+    from vllm_ascend_kv.store.pool.mooncake import MooncakePool
 
 DEFAULT_PORT = 50051
 DEFAULT_MASTER = f"127.0.0.1:{DEFAULT_PORT}"
@@ -46,15 +46,15 @@ def pool(
     """Run a Mooncake Store that engines share: a master and a memory segment."""
     if context.invoked_subcommand:
         return
+    from vllm_ascend_kv.control.addresses import join_address
     from vllm_ascend_kv.memory.device import open_device
-    from vllm_ascend_kv.store.pool import Pool
-    from vllm_ascend_kv.transport.channel import join_address
+    from vllm_ascend_kv.store.pool.mooncake import MooncakePool
 
     try:
         with Supervisor() as supervisor:
             settings = PoolSettings(join or join_address(host, port), global_segment_size=Size.parse(size))
             _check_addresses(host, settings.master_server_address)
-            segment = Pool(settings, host, open_device())
+            segment = MooncakePool(settings, host, open_device())
             if not join:
                 metrics_port = metrics_port or supervisor.reserve_port()
                 _start_master(supervisor, host, port, metrics_port)
@@ -113,7 +113,7 @@ def usage(
     """Show how full each segment is, and how many objects each model has."""
     from prometheus_client.parser import text_string_to_metric_families
 
-    from vllm_ascend_kv.store.objects import KEY_PREFIX
+    from vllm_ascend_kv.store.pool.objects import KEY_PREFIX
 
     client = _connected(master).client
     noted_port = client.get_size(METRICS_PORT_KEY) if client.is_exist(METRICS_PORT_KEY) == 1 else MOONCAKE_METRICS_PORT
@@ -147,7 +147,7 @@ def clear(
 ) -> None:
     """Remove one model's entries. Engines keep what they have in host memory."""
     from vllm_ascend_kv.identity.weights import weights_identity
-    from vllm_ascend_kv.store.objects import model_prefix
+    from vllm_ascend_kv.store.pool.objects import model_prefix
 
     try:
         weights_id = weights_identity(Path(model)) if model and os.path.exists(model) else model
@@ -159,11 +159,11 @@ def clear(
     typer.echo(f"Removed {removed} objects of model {weights_id}.")
 
 
-def _connected(master: str) -> "Pool":
-    from vllm_ascend_kv.store.pool import Pool
+def _connected(master: str) -> "MooncakePool":
+    from vllm_ascend_kv.store.pool.mooncake import MooncakePool
 
     try:
-        connection = Pool(PoolSettings(master), "127.0.0.1")
+        connection = MooncakePool(PoolSettings(master), "127.0.0.1")
         if connection.connect():
             return connection
     except (RuntimeError, ValueError) as error:

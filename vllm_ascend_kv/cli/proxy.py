@@ -25,14 +25,14 @@ def proxy(
     import uvloop
 
     from vllm_ascend_kv.proxy.engines import parse_engine_url
-    from vllm_ascend_kv.proxy.server import Settings, serve
+    from vllm_ascend_kv.proxy.server import ProxySettings, serve
 
     try:
         prefill_urls, decode_urls = ([parse_engine_url(url) for url in urls] for urls in (prefill, decode))
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(asctime)s %(message)s", datefmt="%m-%d %H:%M:%S")
-    settings = Settings(
+    settings = ProxySettings(
         prefill_urls, decode_urls, host, port, callback_host, callback_port, max_body_mib, drain_seconds
     )
     try:

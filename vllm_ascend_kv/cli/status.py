@@ -1,5 +1,7 @@
 """`ascend-kv status`."""
 
+import contextlib
+import queue
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,7 +22,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show each engine's peers, and who holds which blocks for how long."""
-    from vllm_ascend_kv.handoff.status import ask_status, local_engines
+    from vllm_ascend_kv.control.directory import local_engines
 
     if not (addresses := addresses or local_engines()):
         raise SystemExit("No engine with a hand-off connector runs here. Give the IP:PORT of one elsewhere.")
@@ -54,3 +56,20 @@ def _ranges(blocks: list[int], most: int = 8) -> str:
     runs = [[block for _, block in run] for _, run in groupby(enumerate(sorted(blocks)), lambda at: at[1] - at[0])]
     shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most]]
     return ", ".join(shown + ["..."] * (len(runs) > most))
+
+
+def ask_status(address: str, seconds: float = 3.0) -> "Status":
+    from vllm_ascend_kv.control.addresses import local_address_towards, split_address
+    from vllm_ascend_kv.control.channel import Channel, Peer
+    from vllm_ascend_kv.control.trust import Trust
+    from vllm_ascend_kv.handoff.messages import AskStatus, HandoffMessage, Status
+
+    own_host = local_address_towards(*split_address(address))
+    answers: queue.Queue[Status] = queue.Queue()
+    with contextlib.closing(Channel(HandoffMessage, own_host, None, Trust.from_environment())) as channel:
+        channel.start(lambda _, message: answers.put(message) if isinstance(message, Status) else None)
+        channel.send(Peer(address), AskStatus())
+        try:
+            return answers.get(timeout=seconds)
+        except queue.Empty:
+            raise TimeoutError(f"{address} did not answer; is ASCEND_KV_SECRET the same as the engine's?") from None

@@ -15,19 +15,20 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from vllm_ascend_kv.connectors import compat, decode_only
-from vllm_ascend_kv.connectors.admission import WAIT, Admission, Match, blocks_between
-from vllm_ascend_kv.connectors.identity_step import Answer, Question
-from vllm_ascend_kv.connectors.identity_worker import ModelWatcher
-from vllm_ascend_kv.connectors.parking import Parking
-from vllm_ascend_kv.connectors.prompts import drop_unusable_position_delta
-from vllm_ascend_kv.connectors.stats import PromMetrics, Stats
+from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors.admission import decode_only
+from vllm_ascend_kv.connectors.admission.parking import Parking
+from vllm_ascend_kv.connectors.admission.review import WAIT, Admission, Match, blocks_between
+from vllm_ascend_kv.connectors.identity.metadata import IdentityQuery, IdentityReport
+from vllm_ascend_kv.connectors.identity.worker import ModelWatcher
+from vllm_ascend_kv.connectors.requests import drop_unusable_position_delta
+from vllm_ascend_kv.connectors.stats import ConnectorStats, PromMetrics
 from vllm_ascend_kv.engine_info import EngineInfo
-from vllm_ascend_kv.handoff.tickets import RESUBMITS, SEALED
-from vllm_ascend_kv.identity.parameters import Sample
-from vllm_ascend_kv.memory.layout import Group
+from vllm_ascend_kv.identity.parameters import WeightSample
+from vllm_ascend_kv.memory.layout import CacheGroup
 from vllm_ascend_kv.metrics import Recorder, Samples
-from vllm_ascend_kv.store.jobs import Report
+from vllm_ascend_kv.rendezvous.tickets import RESUBMITS, SEALED
+from vllm_ascend_kv.store.jobs import JobReport
 
 
 @dataclass
@@ -44,21 +45,21 @@ class StepMetadata(KVConnectorMetadata):
 
     # Only a worker can report a load error. Each request comes with the blocks that its load was to fill.
     failed_requests: dict[str, list[int]] = field(default_factory=dict)
-    question: Question | None = None
+    question: IdentityQuery | None = None
 
     def disown(self, has_other_weights: bool) -> None:
         """Share none of this step's KV: it was planned before the scheduler heard of new weights or adapters."""
 
 
 @dataclass
-class Reports(KVConnectorWorkerMetadata):
+class WorkerReports(KVConnectorWorkerMetadata):
     """What workers tell the scheduler after a step, beside completions."""
 
-    reports: list[Report]
-    answers: list[Answer] = field(default_factory=list)
+    reports: list[JobReport]
+    answers: list[IdentityReport] = field(default_factory=list)
 
-    def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.reports + other.reports, self.answers + other.answers)
+    def aggregate(self, other: "WorkerReports") -> "WorkerReports":
+        return WorkerReports(self.reports + other.reports, self.answers + other.answers)
 
 
 @dataclass
@@ -66,13 +67,13 @@ class Handshake(KVConnectorHandshakeMetadata):
     """One worker's descriptions, by connector name: vLLM 0.23's MultiConnector passes on only its first child's."""
 
     descriptions: dict[str, Any]
-    weights: Sample | None = None
+    weights: WeightSample | None = None
 
 
-_connectors: "weakref.WeakSet[Connector]" = weakref.WeakSet()
+_connectors: "weakref.WeakSet[BaseConnector]" = weakref.WeakSet()
 
 
-class Connector(KVConnectorBase_V1, SupportsHMA):
+class BaseConnector(KVConnectorBase_V1, SupportsHMA):
     """An instance has a scheduler half or, once its cache is registered, a worker half."""
 
     HANDS_OFF: ClassVar[bool] = False
@@ -91,11 +92,11 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         self._loads_async = False  # As the latest match said. vLLM allocates for that request before it asks again.
         _connectors.add(self)
 
-    def _siblings(self) -> list["Connector"]:
+    def _siblings(self) -> list["BaseConnector"]:
         """Our connectors of this scheduler or this worker, itself included."""
         return [c for c in _connectors if c._kv_cache_config is self._kv_cache_config and c.role == self.role]
 
-    def _join_admission(self, groups: list[Group]) -> Admission:
+    def _join_admission(self, groups: list[CacheGroup]) -> Admission:
         shared = (sibling._admission for sibling in self._siblings() if hasattr(sibling, "_admission"))
         admission = self._admission = next(shared, None) or Admission(self._vllm_config, groups)
         # A store leaves this to a hand-off beside it, ours or another package's, which may have the whole prompt.
@@ -249,10 +250,10 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         self._failed_requests = {}
         return completions
 
-    def build_connector_worker_meta(self) -> Reports | None:
+    def build_connector_worker_meta(self) -> WorkerReports | None:
         reports = self._worker.take_reports() if self._worker else None
         if self._watcher and (answers := self._watcher.take_answers()):
-            return Reports(reports.reports if reports else [], answers)
+            return WorkerReports(reports.reports if reports else [], answers)
         return reports
 
     def on_new_request(self, request: Any) -> None:
@@ -283,14 +284,14 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))
 
-    def get_kv_connector_stats(self) -> Stats | None:
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
         samples = self._recorder.take()
         must_answer = compat.STATS_NEED_A_WORKER and self.role == KVConnectorRole.WORKER
-        return Stats(samples) if samples or must_answer else None
+        return ConnectorStats(samples) if samples or must_answer else None
 
     @classmethod
-    def build_kv_connector_stats(cls, data: Samples | None = None) -> Stats:
-        return Stats(data or {})
+    def build_kv_connector_stats(cls, data: Samples | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(

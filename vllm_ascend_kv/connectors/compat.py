@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.core import kv_cache_utils
 
-from vllm_ascend_kv.memory.layout import Group, Unsupported
+from vllm_ascend_kv.memory.layout import CacheGroup, Unsupported
 
 # Without it a load error is a list of blocks, which crashes the scheduler of a model with several cache groups.
 CAN_FAIL_REQUESTS = hasattr(base, "KVConnectorTransferResults")
@@ -78,11 +78,11 @@ def head_major_pairs(cache_config: Any) -> bool:
     return (cache_config.kv_cache_layout or os.getenv("VLLM_KV_CACHE_LAYOUT")) in ("HND", "LBHNC", "BLHNC")
 
 
-def cache_groups(kv_cache_config: Any) -> list[Group]:
+def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
     return [_cache_group(group) for group in kv_cache_config.kv_cache_groups]
 
 
-def _cache_group(group: Any) -> Group:
+def _cache_group(group: Any) -> CacheGroup:
     specs = list(layer_specs(group).values())
     if hasattr(group, "manager_config"):
         kind, settings, block_size = group.manager_cls, group.manager_config.params, group.block_size
@@ -102,13 +102,13 @@ def _cache_group(group: Any) -> Group:
     if not getattr(group, "enable_kv_transfer", True):
         raise Unsupported("this model has a KV cache group that opts out of transfers")
     if is_a(kind, "Mamba"):
-        return Group(block_size, recurrent=True)
+        return CacheGroup(block_size, recurrent=True)
     if is_a(kind, "SlidingWindow"):
-        return Group(block_size, reach=settings.sliding_window - 1 + getattr(settings, "extra_retained_tokens", 0))
+        return CacheGroup(block_size, reach=settings.sliding_window - 1 + getattr(settings, "extra_retained_tokens", 0))
     if is_a(kind, "ChunkedLocal"):
-        return Group(block_size, reach=settings.attention_chunk_size)
+        return CacheGroup(block_size, reach=settings.attention_chunk_size)
     if is_a(kind, "FullAttention"):
-        return Group(block_size)
+        return CacheGroup(block_size)
     raise _unknown_kind(kind)
 
 
@@ -116,7 +116,7 @@ def _unknown_kind(thing: Any) -> Unsupported:
     return Unsupported(f"KV caches of the kind {getattr(thing, '__name__', type(thing).__name__)} cannot move")
 
 
-def require_load_errors(groups: list[Group]) -> None:
+def require_load_errors(groups: list[CacheGroup]) -> None:
     """Refuse a model whose failed loads this vLLM could not survive."""
     if len(groups) > 1 and not CAN_FAIL_REQUESTS:
         recurrent = any(group.recurrent for group in groups)

@@ -12,11 +12,11 @@ from vllm.config import KVTransferConfig, get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.utils.network_utils import get_ip
 
-from vllm_ascend_kv.config import Options, StoreOptions
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.memory.device import Device, device_of
-from vllm_ascend_kv.memory.layout import Group, LayerSpec, Layout, Unsupported, describe, regions_of, tensors_of
+from vllm_ascend_kv.memory.layout import CacheGroup, LayerSpec, Layout, Unsupported, describe, regions_of, tensors_of
 from vllm_ascend_kv.memory.plan import Region
+from vllm_ascend_kv.options.connectors import Options, StoreOptions
 
 # Keys of a model's configuration that count the KV heads of some of its layers, such as `swa_num_key_value_heads`.
 _OTHER_HEAD_COUNTS = re.compile(r"(?!num_key_value_heads$).*(kv_heads|key_value_heads|attention_groups)")
@@ -37,7 +37,7 @@ def host_address(options: Options) -> str:
     return options.address(options.host or get_ip())
 
 
-def supported_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
+def supported_groups(vllm_config: Any, kv_cache_config: Any) -> list[CacheGroup]:
     """The cache groups, once nothing in the configuration is found that no connector here supports."""
     for setting in ("decode_context_parallel_size", "prefill_context_parallel_size"):
         if (size := getattr(vllm_config.parallel_config, setting, 1)) > 1:

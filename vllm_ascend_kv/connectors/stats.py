@@ -20,13 +20,13 @@ _families: dict[str, Any] = {}
 
 
 @dataclass
-class Stats(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     data: Samples
 
     def reset(self) -> None:
         self.data = {}
 
-    def aggregate(self, other: "Stats") -> "Stats":
+    def aggregate(self, other: "ConnectorStats") -> "ConnectorStats":
         # A copy, because vLLM gives the same dictionary to the log line and to Prometheus.
         self.data = merge(dict(self.data), other.data)
         return self

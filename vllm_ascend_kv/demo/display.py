@@ -12,7 +12,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from vllm_ascend_kv.demo.evidence import Answer
+from vllm_ascend_kv.demo.evidence import Completion
 from vllm_ascend_kv.launch.supervisor import Child
 
 COMPUTED, RECEIVED = "blue", "green"
@@ -53,7 +53,7 @@ def start_up(children: Sequence[Child], stages: Mapping[str, str], spinner: Spin
     return indented(table)
 
 
-def progress(computed: int, received: int, layers: int, answer: Answer) -> RenderableType:
+def progress(computed: int, received: int, layers: int, answer: Completion) -> RenderableType:
     table = Table.grid(padding=(0, 2))
     for label, done, colour in (("P has computed", computed, COMPUTED), ("D has received", received, RECEIVED)):
         bar = ProgressBar(layers, done, width=30, complete_style=colour, finished_style=colour)

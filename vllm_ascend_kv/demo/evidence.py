@@ -22,7 +22,7 @@ _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open  # Loo
 
 
 @dataclass
-class Answer:
+class Completion:
     sent_at: float = field(default_factory=time.time)
     first_token_seconds: float = 0.0
     prompt_tokens: int = 0
@@ -30,14 +30,14 @@ class Answer:
     tokens: list[str] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
-    def distance(self, other: "Answer") -> float:
+    def distance(self, other: "Completion") -> float:
         """The largest difference between log-probabilities; infinite if the tokens differ or there are none."""
         if not self.tokens or self.tokens != other.tokens:
             return float("inf")
         return float(numpy.abs(numpy.subtract(self.logprobs, other.logprobs)).max())  # Unlike max(), it keeps a NaN.
 
 
-def ask(url: str, prompt: str, salt: str, answer: Answer, max_tokens: int = ANSWER_TOKENS) -> Answer:
+def ask(url: str, prompt: str, salt: str, answer: Completion, max_tokens: int = ANSWER_TOKENS) -> Completion:
     """Fills in `answer` as it streams. Requests share cached KV only if they have the same `salt`."""
     body = {
         "messages": [{"role": "user", "content": prompt}],
@@ -66,7 +66,7 @@ def ask(url: str, prompt: str, salt: str, answer: Answer, max_tokens: int = ANSW
     return answer
 
 
-def _absorb(answer: Answer, event: dict[str, Any]) -> None:
+def _absorb(answer: Completion, event: dict[str, Any]) -> None:
     if "error" in event:
         raise LaunchError(f"The request failed: {event['error']}")
     if event.get("usage"):

@@ -11,7 +11,7 @@ from rich.markup import escape
 from rich.spinner import Spinner
 
 from vllm_ascend_kv.demo import display
-from vllm_ascend_kv.demo.evidence import Answer, ask, counter, layer_times, wait_for
+from vllm_ascend_kv.demo.evidence import Completion, ask, counter, layer_times, wait_for
 from vllm_ascend_kv.demo.story import QUESTION, STORY
 from vllm_ascend_kv.launch.deployment import Deployment, available_npus, shared_secret
 from vllm_ascend_kv.launch.supervisor import LaunchError, Service, Supervisor
@@ -75,13 +75,13 @@ class Steps:
     proxy_url: str
     passed: bool = True
 
-    def hand_off(self) -> Answer:
+    def hand_off(self) -> Completion:
         self.console.print(f"\n[bold]2. Ask through the proxy about a story of {len(STORY.split())} words")
         self.console.print(display.indented(f"[italic]{QUESTION}\n"))
         with self.console.status("Introducing the engines to each other"):
-            ask(self.proxy_url, QUESTION, "warm-up", Answer(), max_tokens=2)
+            ask(self.proxy_url, QUESTION, "warm-up", Completion(), max_tokens=2)
         layers = len(layer_times(self.trace, "computed", since=0))
-        before, answer = self._loaded("handoff"), Answer()
+        before, answer = self._loaded("handoff"), Completion()
 
         def times() -> list[dict[int, float]]:
             return [layer_times(self.trace, event, answer.sent_at) for event in ("computed", "received")]
@@ -105,13 +105,13 @@ class Steps:
             self._note(f"{early} of {layers} layers arrived while P was computing; the rest took {tail:.0f} ms more.")
         return answer
 
-    def compare(self, handed_off: Answer) -> Answer:
+    def compare(self, handed_off: Completion) -> Completion:
         self.console.print("\n[bold]3. Ask P alone, which computes everything afresh")
         alone = self._stream(self.prefill_url, "alone")
         self._check_same(handed_off, alone)
         return alone
 
-    def reuse(self, alone: Answer) -> None:
+    def reuse(self, alone: Completion) -> None:
         self.console.print("\n[bold]4. Ask D alone, which finds in the pool what P has just computed")
         both_prompts = 2 * (alone.prompt_tokens // BLOCK_SIZE * BLOCK_SIZE)
         wait_for(lambda: counter(self.prefill_url, "ascend_kv_saved_tokens_total", path="pool") >= both_prompts, 10)
@@ -125,8 +125,8 @@ class Steps:
     def _note(self, text: str) -> None:
         self.console.print(display.indented(f"  {text}"))
 
-    def _stream(self, url: str, salt: str) -> Answer:
-        answer, spinner = Answer(), Spinner("dots", "reading the story")
+    def _stream(self, url: str, salt: str) -> Completion:
+        answer, spinner = Completion(), Spinner("dots", "reading the story")
         with display.live(self.console, lambda: display.indented(display.quoted(answer.text) or spinner)):
             return ask(url, PROMPT, salt, answer)
 
@@ -134,7 +134,7 @@ class Steps:
         tokens, size = (counter(self.decode_url, f"ascend_kv_{unit}_total", path=path) for unit in ("tokens", "bytes"))
         return tokens, size
 
-    def _check_loaded(self, path: str, before: tuple[int, int], answer: Answer, source: str) -> None:
+    def _check_loaded(self, path: str, before: tuple[int, int], answer: Completion, source: str) -> None:
         wait_for(lambda: self._loaded(path) != before, seconds=5)
         tokens, size = (now - earlier for now, earlier in zip(self._loaded(path), before, strict=True))
         self._check(
@@ -143,7 +143,7 @@ class Steps:
             f"{size / 2**20:.1f} MiB.",
         )
 
-    def _check_same(self, answer: Answer, alone: Answer) -> None:
+    def _check_same(self, answer: Completion, alone: Completion) -> None:
         distance = answer.distance(alone)
         text = f"The same {len(alone.tokens)} tokens; log-probabilities differ by at most {distance:.1e}"
         text = f"{text} (limit {self.tolerance:g})." if answer.tokens == alone.tokens else "The answers differ."

@@ -11,18 +11,11 @@ from typing import Any
 
 import msgspec
 
-from vllm_ascend_kv import names
-from vllm_ascend_kv.config import (
-    HandoffOptions,
-    OptionError,
-    StoreOptions,
-    handoff_options,
-    logger,
-    store_options,
-    takes_over,
-)
 from vllm_ascend_kv.doctor.findings import Finding
-from vllm_ascend_kv.store.settings import pool_settings, split_master
+from vllm_ascend_kv.options import names
+from vllm_ascend_kv.options.connectors import HandoffOptions, StoreOptions, handoff_options, store_options, takes_over
+from vllm_ascend_kv.options.mooncake_json import pool_settings, split_master
+from vllm_ascend_kv.options.parsing import OptionError, logger
 
 TOPIC = "configuration"
 ROLES = ("kv_producer", "kv_consumer", "kv_both")

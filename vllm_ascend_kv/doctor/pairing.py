@@ -1,7 +1,6 @@
 """Two doctors try each transport. The one that listens plays prefill; the other reads from it, as decode would."""
 
 import importlib.util
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -10,14 +9,15 @@ from typing import Any, Literal
 import msgspec
 import zmq
 
-from vllm_ascend_kv.config import HandoffOptions
+from vllm_ascend_kv.control.addresses import join_address, split_address
+from vllm_ascend_kv.control.channel import Codec, Peer
+from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.doctor.findings import Finding
 from vllm_ascend_kv.doctor.installation import REPORT_A_BUG
 from vllm_ascend_kv.doctor.isolation import CLOSE_SECONDS, CheckFailed, isolated
 from vllm_ascend_kv.memory.layout import Address
-from vllm_ascend_kv.transport.channel import Codec, Peer, join_address, split_address
+from vllm_ascend_kv.options.connectors import HandoffOptions
 from vllm_ascend_kv.transport.messages import Endpoint
-from vllm_ascend_kv.trust import Trust
 
 GREETING_SECONDS = 10.0
 # For each transport, the module that it needs and what to look at when it fails.
@@ -28,18 +28,18 @@ TRANSPORTS = {
 }
 
 
-class Ask(msgspec.Struct, tag=True):
+class PeerRequest(msgspec.Struct, tag=True):
     what: Literal["hello", "mooncake", "hccl", "datadist", "bye"]
 
 
-class Answer(msgspec.Struct, tag=True):
+class PeerReply(msgspec.Struct, tag=True):
     served: tuple[Endpoint, Address] | None = None
     error: str = ""
     is_installed: bool = True
 
 
 @dataclass(frozen=True)
-class Pairing:
+class PeerCheck:
     options: HandoffOptions
     host: str
     device: int
@@ -56,38 +56,38 @@ class Pairing:
                 return
             address = inbox.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
             on_ready(address)
-            codec, what = Codec(Ask, Peer(address), Trust.from_environment()), None
+            codec, what = Codec(PeerRequest, Peer(address), Trust.from_environment()), None
             while what != "bye":
                 try:
-                    what = _decode(codec, inbox.recv_multipart()[0], Ask).what
+                    what = _decode(codec, inbox.recv_multipart()[0], PeerRequest).what
                 except ValueError as error:
-                    answer = Answer(error=f"it refused our message: {error}")
+                    answer = PeerReply(error=f"it refused our message: {error}")
                 else:
                     serving.close()
-                    answer = self._serve(what, serving) if what in TRANSPORTS else Answer()
+                    answer = self._serve(what, serving) if what in TRANSPORTS else PeerReply()
                     if what in TRANSPORTS and not answer.served:
                         yield self._failure(what, answer, "here")
                 inbox.send(codec.encode(Peer(address), answer))
         yield Finding("ok", "peer", "The peer has finished; its report has the results.")
 
-    def _serve(self, transport: str, serving: ExitStack) -> Answer:
+    def _serve(self, transport: str, serving: ExitStack) -> PeerReply:
         if not _is_installed(transport):
-            return Answer(is_installed=False)
+            return PeerReply(is_installed=False)
         try:
-            return Answer(serving.enter_context(self._run("serve", transport)))
+            return PeerReply(serving.enter_context(self._run("serve", transport)))
         except CheckFailed as error:
-            return Answer(error=str(error))
+            return PeerReply(error=str(error))
 
     def read_from(self, address: str) -> Iterator[Finding]:
-        codec = Codec(Answer, Peer(address), Trust.from_environment())
+        codec = Codec(PeerReply, Peer(address), Trust.from_environment())
         with _socket(zmq.REQ, self.host) as outbox:
             outbox.connect(f"tcp://{join_address(*split_address(address))}")
 
-            def ask(what: Any, seconds: float) -> Answer:
-                outbox.send(codec.encode(Peer(address), Ask(what)))
+            def ask(what: Any, seconds: float) -> PeerReply:
+                outbox.send(codec.encode(Peer(address), PeerRequest(what)))
                 if not outbox.poll(int(seconds * 1000)):
                     raise TimeoutError(f"no answer within {seconds:g} s")
-                return _decode(codec, outbox.recv_multipart()[0], Answer)
+                return _decode(codec, outbox.recv_multipart()[0], PeerReply)
 
             try:
                 if refusal := ask("hello", min(GREETING_SECONDS, self.timeout)).error:
@@ -96,14 +96,14 @@ class Pairing:
                     if _is_installed(transport):
                         yield self._read(transport, ask(transport, self.timeout + 2 * CLOSE_SECONDS))
                     else:
-                        yield self._failure(transport, Answer(is_installed=False), "here")
+                        yield self._failure(transport, PeerReply(is_installed=False), "here")
                 with suppress(TimeoutError):
                     ask("bye", 2 * CLOSE_SECONDS)
             except (TimeoutError, ValueError) as error:
                 remedy = "Run `ascend-kv doctor --listen --host IP` there, with the same release and ASCEND_KV_SECRET."
                 yield Finding("problem", "peer", f"{address}: {error}", remedy)
 
-    def _read(self, transport: str, answer: Answer) -> Finding:
+    def _read(self, transport: str, answer: PeerReply) -> Finding:
         if not answer.served:
             return self._failure(transport, answer, "on the peer")
         try:
@@ -112,28 +112,20 @@ class Pairing:
         except CheckFailed as error:
             if str(error).startswith("WrongBytes"):
                 return Finding("problem", transport, str(error), REPORT_A_BUG)
-            return self._failure(transport, Answer(error=str(error)), "here")
+            return self._failure(transport, PeerReply(error=str(error)), "here")
 
     def _run(self, role: str, transport: str, *arguments: Any) -> Any:
         options = msgspec.structs.replace(self.options, transport=transport)
         check = f"vllm_ascend_kv.doctor.pattern:{role}"
         return isolated(self.timeout, check, options, self.host, self.device, *arguments)
 
-    def _failure(self, transport: str, answer: Answer, where: str) -> Finding:
+    def _failure(self, transport: str, answer: PeerReply, where: str) -> Finding:
         """Only the configured transport has to work."""
         is_needed, (module, remedy) = transport == self.options.transport, TRANSPORTS[transport]
         if answer.is_installed:
             return Finding("problem" if is_needed else "warning", transport, f"Failed {where}: {answer.error}", remedy)
         summary = f"Not tried: {module} is not installed {where}."
         return Finding("problem" if is_needed else "note", transport, summary, f"To use it, install {module}.")
-
-
-def address_towards(peer: str) -> str:
-    """This end of the route to IP:PORT. Nothing is sent."""
-    host, port = split_address(peer)
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, port))
-        return str(probe.getsockname()[0])
 
 
 def _is_installed(transport: str) -> bool:

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vllm_ascend_kv.config import HandoffOptions
+from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Buffer, Device, open_device
-from vllm_ascend_kv.memory.layout import Group, LayerSpec, describe
+from vllm_ascend_kv.memory.layout import CacheGroup, LayerSpec, describe
 from vllm_ascend_kv.memory.plan import Plan, Repeat
+from vllm_ascend_kv.options.connectors import HandoffOptions
 from vllm_ascend_kv.transport.mover import Endpoint, Mover
-from vllm_ascend_kv.trust import Trust
 
 BLOCKS, TOKENS, HEADS, HEAD_BYTES = 128, 128, 8, 256
 BLOCK_BYTES = TOKENS * HEADS * HEAD_BYTES
@@ -78,7 +78,7 @@ def copy_locally(device: Device) -> dict[str, Speeds]:
 
 def _mover(options: HandoffOptions, host: str, device: Device, cache: Buffer, serves: bool) -> Mover:
     tensor = cache.tensor.view(torch.float16).view(BLOCKS, TOKENS, HEADS, -1)
-    layout = describe({"pattern": tensor}, {"pattern": LayerSpec(0, HEADS)}, [Group(TOKENS)], BLOCKS)
+    layout = describe({"pattern": tensor}, {"pattern": LayerSpec(0, HEADS)}, [CacheGroup(TOKENS)], BLOCKS)
     trust = Trust.from_environment()
     return Mover(options, host, trust, device, [cache.region], [tensor], layout, serves=serves, reads=not serves)
 

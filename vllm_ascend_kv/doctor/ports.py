@@ -5,8 +5,9 @@ import os
 import socket
 from collections.abc import Iterator
 
-from vllm_ascend_kv.config import HandoffOptions, OptionError
 from vllm_ascend_kv.doctor.findings import Finding
+from vllm_ascend_kv.options.connectors import HandoffOptions
+from vllm_ascend_kv.options.parsing import OptionError
 
 PORTS_PER_WORKER = 3  # The hand-off's, the mover's and the transport's own.
 RESERVED = {

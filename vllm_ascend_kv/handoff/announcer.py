@@ -4,42 +4,42 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_ascend_kv.handoff.context import Context
-from vllm_ascend_kv.handoff.messages import Ready, Table, Watch
-from vllm_ascend_kv.transport.channel import Peer
+from vllm_ascend_kv.control.channel import Peer
+from vllm_ascend_kv.handoff.context import ProtocolContext
+from vllm_ascend_kv.handoff.messages import BlockTable, Ready, Watch
 
 MAX_WATCHES = 65536
 
 
-class Chunk(NamedTuple):
+class PrefillChunk(NamedTuple):
     """One step's share of a prefill. When a layer has run, it holds the first `table.tokens` tokens."""
 
     transfer: str
     offer: str
     attempt: int
-    table: Table
+    table: BlockTable
 
 
 @dataclass
-class _Progress:
+class _OfferProgress:
     attempt: int
     tokens: list[int]
-    table: Table
+    table: BlockTable
 
 
 class Announcer:
-    def __init__(self, context: Context, num_layers: int) -> None:
+    def __init__(self, context: ProtocolContext, num_layers: int) -> None:
         self._context, self._num_layers = context, num_layers
-        self._progress: dict[str, _Progress] = {}
+        self._progress: dict[str, _OfferProgress] = {}
         self._watchers: dict[str, dict[Peer, float]] = {}
         self._num_watches = 0
 
-    def computed(self, chunk: Chunk, layers: Iterable[int]) -> list[int]:
+    def computed(self, chunk: PrefillChunk, layers: Iterable[int]) -> list[int]:
         """The device has finished these layers. Chunks arrive in the order of their steps. Returns the new ones."""
         progress = self._progress.get(chunk.offer)
         new_table = progress is None or progress.table is not chunk.table
         if progress is None or progress.attempt != chunk.attempt:
-            progress = self._progress[chunk.offer] = _Progress(chunk.attempt, [0] * self._num_layers, chunk.table)
+            progress = self._progress[chunk.offer] = _OfferProgress(chunk.attempt, [0] * self._num_layers, chunk.table)
         progress.table = chunk.table
         advanced = [layer for layer in layers if progress.tokens[layer] < chunk.table.tokens]
         for layer in advanced:

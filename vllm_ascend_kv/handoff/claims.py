@@ -4,13 +4,14 @@ import enum
 import secrets
 from dataclasses import dataclass, field
 
+from vllm_ascend_kv.control.channel import OtherVersion, Peer
 from vllm_ascend_kv.engine_info import fingerprint_differences
-from vllm_ascend_kv.handoff.context import Context, Failure, logger
-from vllm_ascend_kv.handoff.messages import Claim, Hello, Key, Offer, Release, State, TransferStatus
-from vllm_ascend_kv.transport.channel import OtherVersion, Peer
+from vllm_ascend_kv.handoff.context import ProtocolContext, logger
+from vllm_ascend_kv.handoff.messages import Claim, Hello, Offer, OfferKey, OfferState, Release, TransferStatus
+from vllm_ascend_kv.metrics import Failure
 
 
-class Stage(enum.Enum):
+class ClaimStage(enum.Enum):
     SEEKING = "seeking"  # P's address is not known yet.
     WAITING = "waiting"
     OFFERED = "offered"
@@ -20,16 +21,16 @@ class Stage(enum.Enum):
     FAILED = "failed"
 
 
-_OPEN = (Stage.SEEKING, Stage.WAITING, Stage.OFFERED, Stage.LOADING)
+_OPEN = (ClaimStage.SEEKING, ClaimStage.WAITING, ClaimStage.OFFERED, ClaimStage.LOADING)
 
 
 @dataclass
 class OpenClaim:
-    key: Key
+    key: OfferKey
     since: float
     id: str
     deadline: float  # For P's next word.
-    stage: Stage = Stage.SEEKING
+    stage: ClaimStage = ClaimStage.SEEKING
     producer: Peer | None = None
     offer: str = ""
     attempt: int = 0
@@ -39,7 +40,7 @@ class OpenClaim:
 
 
 class ClaimBook:
-    def __init__(self, context: Context, fingerprint: dict[str, str]) -> None:
+    def __init__(self, context: ProtocolContext, fingerprint: dict[str, str]) -> None:
         self._context, self._fingerprint = context, fingerprint
         self._by_request: dict[str, OpenClaim] = {}
         self._by_id: dict[str, OpenClaim] = {}
@@ -49,7 +50,9 @@ class ClaimBook:
     def get(self, request_id: str) -> OpenClaim | None:
         return self._by_request.get(request_id)
 
-    def add(self, request_id: str, key: Key, now: float, seek_seconds: float, expects_hello: bool = False) -> OpenClaim:
+    def add(
+        self, request_id: str, key: OfferKey, now: float, seek_seconds: float, expects_hello: bool = False
+    ) -> OpenClaim:
         """With `expects_hello`, the transfer id is this request's own, and P will call with it."""
         claim = OpenClaim(key, now, key.transfer if expects_hello else secrets.token_hex(8), now + seek_seconds)
         self._by_request[request_id] = self._by_id[claim.id] = claim
@@ -60,15 +63,15 @@ class ClaimBook:
         if claim.producer is not None:
             return
         claim.producer = producer
-        if claim.stage is Stage.SEEKING and claim.id in self._by_id:
-            claim.stage, claim.deadline = Stage.WAITING, now + self._context.timing.lease
+        if claim.stage is ClaimStage.SEEKING and claim.id in self._by_id:
+            claim.stage, claim.deadline = ClaimStage.WAITING, now + self._context.timing.lease
             self._context.send(producer, Claim(claim.key, claim.id))
         else:
             self._let_go(claim)
 
     def not_found(self, claim: OpenClaim, failure: Failure | None) -> None:
         """The search for P has ended. Without a failure, P never had this prompt."""
-        if claim.stage is not Stage.SEEKING or claim.id not in self._by_id:
+        if claim.stage is not ClaimStage.SEEKING or claim.id not in self._by_id:
             return
         if failure:
             self._fail(claim, failure)
@@ -80,8 +83,8 @@ class ClaimBook:
         if claim := self._by_request.pop(request_id, None):
             del self._by_id[claim.id]
             if claim.stage not in (
-                Stage.FAILED,
-                Stage.DECLINED,
+                ClaimStage.FAILED,
+                ClaimStage.DECLINED,
             ):  # A second release could use up a repeated prompt's offer.
                 self._let_go(claim)
 
@@ -100,7 +103,7 @@ class ClaimBook:
     def _refuse_version(self, sender: Peer, versions: OtherVersion) -> None:
         detail = f"protocol version differs: {versions.theirs} on P, {versions.ours} on D"
         affected = [
-            claim for claim in self._by_id.values() if claim.producer == sender and claim.stage is Stage.WAITING
+            claim for claim in self._by_id.values() if claim.producer == sender and claim.stage is ClaimStage.WAITING
         ]
         for claim in affected:
             self._fail(claim, Failure("incompatible", detail))
@@ -109,22 +112,22 @@ class ClaimBook:
         self._last_refused = sender
 
     def _on_offer(self, claim: OpenClaim, offer: Offer, now: float) -> None:
-        if claim.stage not in (Stage.WAITING, Stage.OFFERED):
+        if claim.stage not in (ClaimStage.WAITING, ClaimStage.OFFERED):
             return
         if claim.offer and offer.offer not in ("", claim.offer):
             return
         claim.deadline = now + self._context.timing.lease
-        if offer.state is State.UNKNOWN:
+        if offer.state is OfferState.UNKNOWN:
             self._miss(claim)
-        elif offer.state is State.GONE:
+        elif offer.state is OfferState.GONE:
             self._fail(claim, Failure("offer_gone", offer.reason))
         elif differences := fingerprint_differences(offer.fingerprint, self._fingerprint):
             self._fail(claim, Failure("incompatible", differences))
         elif now > claim.since + self._context.timing.patience:
             self._fail(claim, Failure("timeout", f"P is alive, but no load has begun in {now - claim.since:.0f} s"))
-        elif offer.attempt > claim.attempt or (offer.attempt == claim.attempt and claim.stage is Stage.WAITING):
+        elif offer.attempt > claim.attempt or (offer.attempt == claim.attempt and claim.stage is ClaimStage.WAITING):
             claim.offer, claim.attempt, claim.offered_at = offer.offer, offer.attempt, now
-            claim.stage = Stage.OFFERED if offer.state is State.ADMITTED else Stage.WAITING
+            claim.stage = ClaimStage.OFFERED if offer.state is OfferState.ADMITTED else ClaimStage.WAITING
 
     def tick(self, now: float) -> None:
         timing = self._context.timing
@@ -132,14 +135,16 @@ class ClaimBook:
             self._next_heartbeat = now + timing.heartbeat
         for claim in self._by_id.values():
             # A load that began late in P's silence would wait a whole lease of its own.
-            if claim.stage is Stage.OFFERED and now > claim.deadline - timing.lease * 2 / 3:
-                claim.stage = Stage.WAITING
-            if claim.stage in (Stage.SEEKING, Stage.WAITING, Stage.OFFERED) and now > claim.deadline:
+            if claim.stage is ClaimStage.OFFERED and now > claim.deadline - timing.lease * 2 / 3:
+                claim.stage = ClaimStage.WAITING
+            if claim.stage in (ClaimStage.SEEKING, ClaimStage.WAITING, ClaimStage.OFFERED) and now > claim.deadline:
                 detail = "P stopped answering" if claim.producer else "P never made contact"
                 self._fail(claim, Failure("peer_silent", f"{detail}; waited {now - claim.since:.0f} s in all"))
             elif claim.stage in _OPEN and now > claim.since + timing.patience * (2 if claim.blocks else 1):
                 self._fail(claim, Failure("timeout", f"the hand-off has not ended in {now - claim.since:.0f} s"))
-            elif renew and claim.producer and claim.stage in (Stage.WAITING, Stage.OFFERED, Stage.LOADING):
+            elif (
+                renew and claim.producer and claim.stage in (ClaimStage.WAITING, ClaimStage.OFFERED, ClaimStage.LOADING)
+            ):
                 self._context.send(claim.producer, Claim(claim.key, claim.id, claim.offer))
 
     def fail_all(self, failure: Failure) -> None:
@@ -150,21 +155,21 @@ class ClaimBook:
 
     def decline(self, claim: OpenClaim) -> None:
         """P gets its blocks back, and the request will be computed here."""
-        claim.stage = Stage.DECLINED
+        claim.stage = ClaimStage.DECLINED
         self._context.recorder.record("misses_total")
         logger.warning("This engine is full of KV for its peers; computing transfer %r here", claim.key.transfer)
         self._let_go(claim)
 
     def offered(self) -> list[OpenClaim]:
-        return [claim for claim in self._by_id.values() if claim.stage is Stage.OFFERED]
+        return [claim for claim in self._by_id.values() if claim.stage is ClaimStage.OFFERED]
 
     def _miss(self, claim: OpenClaim) -> None:
-        claim.stage = Stage.MISSED
+        claim.stage = ClaimStage.MISSED
         self._context.recorder.record("misses_total")
         logger.warning("P has no offer for this prompt in transfer %r; computing it here", claim.key.transfer)
 
     def _fail(self, claim: OpenClaim, failure: Failure) -> None:
-        claim.stage, claim.failure = Stage.FAILED, failure
+        claim.stage, claim.failure = ClaimStage.FAILED, failure
         self._context.report(claim.key, claim.producer, failure)
         self._let_go(claim)
 

@@ -2,18 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from vllm_ascend_kv.handoff.messages import Key, Send
-from vllm_ascend_kv.metrics import Recorder
-from vllm_ascend_kv.transport.channel import Peer
+from vllm_ascend_kv.control.channel import Peer
+from vllm_ascend_kv.handoff.messages import OfferKey, Send
+from vllm_ascend_kv.metrics import Failure, Recorder
 
 logger = logging.getLogger("vllm.ascend_kv")
-
-
-class Failure(NamedTuple):
-    cause: str  # A label of the failures metric, so one of a few fixed words.
-    detail: str
 
 
 @dataclass(frozen=True)
@@ -33,12 +27,12 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Context:
+class ProtocolContext:
     send: Send
     timing: Timing
     recorder: Recorder
 
-    def report(self, key: Key, peer: Peer | None, failure: Failure) -> None:
+    def report(self, key: OfferKey, peer: Peer | None, failure: Failure) -> None:
         self.recorder.record("failures_total", label=failure.cause)
         logger.error(
             "KV hand-off failed: transfer=%r peer=%s cause=%s: %r", key.transfer, peer and peer.address, *failure

@@ -4,24 +4,25 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from vllm_ascend_kv.handoff.context import Context, Failure
+from vllm_ascend_kv.control.channel import Peer
+from vllm_ascend_kv.handoff.context import ProtocolContext
 from vllm_ascend_kv.handoff.messages import (
+    BlockTable,
     Check,
     Claim,
     Confirm,
     Describe,
-    Key,
     Offer,
-    Rank,
+    OfferKey,
+    OfferState,
+    RankDescription,
     Ready,
     Release,
-    State,
-    Table,
     Watch,
 )
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.memory.routes import Planner, Route
-from vllm_ascend_kv.transport.channel import Peer
+from vllm_ascend_kv.metrics import Failure
 
 # With two, the next read is queued while one runs. Layers that become ready meanwhile merge into a third.
 READS_PER_RANK = 2
@@ -29,11 +30,11 @@ ABORTED = Failure("aborted", "the request ended during its load")
 RELEASED = Failure("released", "this engine's scheduler or another of its ranks has given the claim up")
 
 
-class Order(NamedTuple):
+class LoadOrder(NamedTuple):
     """D's scheduler to its workers: fill `blocks` from token `start` up to token `stop`."""
 
     request_id: str
-    key: Key
+    key: OfferKey
     claim: str
     producer: Peer
     offer: str
@@ -44,10 +45,10 @@ class Order(NamedTuple):
     targets: list[int]  # Those of `blocks` that the load writes.
 
 
-class Source(NamedTuple):
+class SourceRank(NamedTuple):
     """One of P's ranks, and the routes from each of its layers that this worker reads."""
 
-    rank: Rank
+    rank: RankDescription
     routes: dict[int, list[Route]]
 
 
@@ -56,9 +57,9 @@ class Cancellable(Protocol):
 
 
 @dataclass(eq=False)
-class Read:
+class LayerRead:
     load: "Load"
-    source: Source
+    source: SourceRank
     attempt: int
     layers: dict[int, int]  # P's layer to the number of tokens that this read completes.
     plans: list[Plan]
@@ -66,29 +67,29 @@ class Read:
 
 
 # Starts a read without blocking. `Load.read_ended` follows once no byte of it can land any more.
-StartRead = Callable[[Read], Cancellable]
+StartRead = Callable[[LayerRead], Cancellable]
 
 
 @dataclass
-class _Feed:
+class _RankProgress:
     """What one of P's ranks has announced in the current attempt, and what has been asked of it."""
 
-    source: Source
+    source: SourceRank
     requested: dict[int, int]
     ready: list[int]
-    table: Table = field(default_factory=lambda: Table(0, []))
+    table: BlockTable = field(default_factory=lambda: BlockTable(0, []))
     planner: Planner = field(default_factory=lambda: Planner([], [], 0))
 
 
 class Load:
-    def __init__(self, context: Context, order: Order, start_read: StartRead, now: float) -> None:
+    def __init__(self, context: ProtocolContext, order: LoadOrder, start_read: StartRead, now: float) -> None:
         self.order = order
         self.failure: Failure | None = None
         self._context, self._start_read = context, start_read
         self._attempt = order.attempt
         self._admitted_attempt = -1  # P may have withdrawn the order's attempt while vLLM allocated.
-        self._feeds: dict[Peer, _Feed] | None = None
-        self._reads: list[Read] = []
+        self._feeds: dict[Peer, _RankProgress] | None = None
+        self._reads: list[LayerRead] = []
         self._heard = {order.producer: now}
         self._started = now
         self._resume_by = float("inf")
@@ -106,15 +107,17 @@ class Load:
     def needs_sources(self) -> bool:
         return self._feeds is None and self.failure is None
 
-    def begin(self, sources: Sequence[Source], now: float) -> None:
+    def begin(self, sources: Sequence[SourceRank], now: float) -> None:
         self._feeds = {source.rank.peer: self._new_feed(source) for source in sources}
         self._heard.update(dict.fromkeys(self._feeds, now))
         for peer, message in self.heartbeat():
             self._context.send(peer, message)
         self._advance(now)  # A pipeline stage without KV has nothing to wait for.
 
-    def _new_feed(self, source: Source) -> _Feed:
-        return _Feed(source, dict.fromkeys(source.routes, self.order.start), [0] * len(source.rank.layout.layers))
+    def _new_feed(self, source: SourceRank) -> _RankProgress:
+        return _RankProgress(
+            source, dict.fromkeys(source.routes, self.order.start), [0] * len(source.rank.layout.layers)
+        )
 
     def fail(self, failure: Failure) -> None:
         if self.failure is None and not self._confirmed:
@@ -146,11 +149,11 @@ class Load:
             self._record_success(now)
 
     def _on_offer(self, offer: Offer, now: float) -> None:
-        if offer.state in (State.UNKNOWN, State.GONE) or offer.offer != self.order.offer:
-            self.fail(RELEASED if offer.state is State.UNKNOWN else Failure("offer_gone", offer.reason))
+        if offer.state in (OfferState.UNKNOWN, OfferState.GONE) or offer.offer != self.order.offer:
+            self.fail(RELEASED if offer.state is OfferState.UNKNOWN else Failure("offer_gone", offer.reason))
             return
         self._restart_if_newer(offer.attempt)
-        if offer.state is State.ADMITTED and offer.attempt == self._attempt:
+        if offer.state is OfferState.ADMITTED and offer.attempt == self._attempt:
             self._admitted_attempt, self._resume_by = offer.attempt, float("inf")
         elif self._admitted_attempt < self._attempt:
             self._resume_by = min(self._resume_by, now + self._context.timing.resume)
@@ -182,7 +185,7 @@ class Load:
             self._all_ready_at = now
         self._advance(now)
 
-    def read_ended(self, read: Read, failure: Failure | None, now: float) -> bool:
+    def read_ended(self, read: LayerRead, failure: Failure | None, now: float) -> bool:
         """Returns whether the read's bytes count."""
         self._reads.remove(read)
         if read.attempt == self._attempt and failure:
@@ -205,7 +208,7 @@ class Load:
             if self._checking:
                 self._context.send(self.order.producer, self._check())
 
-    def _read_what_is_ready(self, feed: _Feed, now: float) -> None:
+    def _read_what_is_ready(self, feed: _RankProgress, now: float) -> None:
         limit = min(feed.table.tokens, self.order.stop)
         layers = {
             layer: min(feed.ready[layer], limit)
@@ -227,7 +230,7 @@ class Load:
         feed.requested.update(layers)
         if plans:
             self._first_read_at = self._first_read_at or now
-            read = Read(self, feed.source, self._attempt, layers, plans)
+            read = LayerRead(self, feed.source, self._attempt, layers, plans)
             read.handle = self._start_read(read)
             self._reads.append(read)
 

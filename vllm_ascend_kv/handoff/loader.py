@@ -4,12 +4,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from vllm_ascend_kv.handoff.context import Context, Failure, logger
-from vllm_ascend_kv.handoff.load import ABORTED, Load, Order, Read, Source, StartRead
+from vllm_ascend_kv.control.channel import Peer
+from vllm_ascend_kv.handoff.context import ProtocolContext, logger
+from vllm_ascend_kv.handoff.load import ABORTED, LayerRead, Load, LoadOrder, SourceRank, StartRead
 from vllm_ascend_kv.handoff.messages import Confirm, Describe, Description, Offer, Ready
 from vllm_ascend_kv.memory.layout import Layout, Unsupported
 from vllm_ascend_kv.memory.routes import find_routes
-from vllm_ascend_kv.transport.channel import Peer
+from vllm_ascend_kv.metrics import Failure
 
 MAX_PRODUCERS = 128
 
@@ -18,17 +19,22 @@ class Loader:
     """Calls `ended` exactly once for each order, when the outcome is known and no byte can still land."""
 
     def __init__(
-        self, context: Context, layout: Layout, spread: int, start_read: StartRead, ended: Callable[[Load], None]
+        self,
+        context: ProtocolContext,
+        layout: Layout,
+        spread: int,
+        start_read: StartRead,
+        ended: Callable[[Load], None],
     ) -> None:
         self._context, self._layout, self._spread = context, layout, spread
         self._start_read, self._ended = start_read, ended
         self._loads: dict[str, Load] = {}  # By claim.
         self._by_offer: dict[str, list[Load]] = {}
-        self._producers: OrderedDict[Peer, list[Source] | Failure] = OrderedDict()
+        self._producers: OrderedDict[Peer, list[SourceRank] | Failure] = OrderedDict()
         self._asked: set[Peer] = set()  # For their descriptions, since the last heartbeat.
         self._next_heartbeat = 0.0
 
-    def start(self, order: Order, now: float) -> None:
+    def start(self, order: LoadOrder, now: float) -> None:
         load = self._loads[order.claim] = Load(self._context, order, self._start_read, now)
         self._by_offer.setdefault(order.offer, []).append(load)
         if order.producer in self._producers:
@@ -54,7 +60,7 @@ class Loader:
             with self._working_on(load):
                 load.receive(sender, message, now)
 
-    def read_ended(self, read: Read, failure: Failure | None, now: float) -> bool:
+    def read_ended(self, read: LayerRead, failure: Failure | None, now: float) -> bool:
         with self._working_on(read.load):
             return read.load.read_ended(read, failure, now)
         return False
@@ -80,16 +86,16 @@ class Loader:
         for load in waiting:
             self._begin(load, now)
 
-    def _sources(self, description: Description) -> list[Source] | Failure:
+    def _sources(self, description: Description) -> list[SourceRank] | Failure:
         if len({rank.peer for rank in description.ranks}) < len(description.ranks):
             return Failure("bad_message", "two of P's ranks have one address")
         try:
             routes = find_routes([rank.layout for rank in description.ranks], self._layout, self._spread)
         except Unsupported as error:
             return Failure("incompatible", str(error))
-        sources: dict[int, Source] = {}
+        sources: dict[int, SourceRank] = {}
         for route in routes:
-            source = sources.setdefault(route.rank, Source(description.ranks[route.rank], {}))
+            source = sources.setdefault(route.rank, SourceRank(description.ranks[route.rank], {}))
             source.routes.setdefault(route.source_layer, []).append(route)
         return list(sources.values())
 

@@ -6,25 +6,24 @@ from typing import Annotated
 
 import msgspec
 
-from vllm_ascend_kv.handoff.tickets import Name
+from vllm_ascend_kv.control.channel import Peer
+from vllm_ascend_kv.control.messages import Message, Name, Text
 from vllm_ascend_kv.memory.layout import Index, Layout
-from vllm_ascend_kv.transport.channel import Peer
 from vllm_ascend_kv.transport.messages import Endpoint
 
 MAX_RANKS = 256
 
-Text = Annotated[str, msgspec.Meta(max_length=4096)]
 OfferId = Annotated[str, msgspec.Meta(max_length=128)]  # Empty until P has named it.
 
 
-class Key(msgspec.Struct, frozen=True, array_like=True):
+class OfferKey(msgspec.Struct, frozen=True, array_like=True):
     """Names an offer to outsiders. vLLM's request ids differ between engines and are never used for this."""
 
     transfer: Name
     digest: Name
 
 
-class State(enum.Enum):
+class OfferState(enum.Enum):
     QUEUED = "queued"  # P has the request but is not sure to finish it, so D takes no blocks yet.
     ADMITTED = "admitted"
     WITHDRAWN = "withdrawn"  # P preempted it. It may return as a later attempt.
@@ -32,96 +31,92 @@ class State(enum.Enum):
     GONE = "gone"  # P gave the offer up: D's load fails.
 
 
-class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    pass
-
-
-class Hello(_Message, frozen=True):
+class Hello(Message, frozen=True):
     """P's scheduler to D's, when it is P that was given the other's address."""
 
-    key: Key
+    key: OfferKey
 
 
-class Claim(_Message, frozen=True):
+class Claim(Message, frozen=True):
     """D to P's scheduler, and again with every heartbeat: each one renews the lease and is answered by `Offer`."""
 
-    key: Key
+    key: OfferKey
     claim: Name
     offer: OfferId = ""
 
 
-class Offer(_Message, frozen=True):
+class Offer(Message, frozen=True):
     """The state of a claim. Within one `attempt`, the blocks that P names keep their contents."""
 
     claim: Name
-    state: State
+    state: OfferState
     offer: OfferId = ""
     attempt: Index = 0
-    fingerprint: dict[Name, Text] = {}
+    fingerprint: dict[Name, Text] = msgspec.field(default_factory=dict)
     reason: Text = ""
 
 
-class Describe(_Message, frozen=True):
+class Describe(Message, frozen=True):
     """D's worker to P's scheduler, once for each P."""
 
 
-class Rank(msgspec.Struct, frozen=True):
+class RankDescription(msgspec.Struct, frozen=True):
     peer: Peer
     endpoint: Endpoint
     layout: Layout
 
 
-class Description(_Message, frozen=True):
-    ranks: Annotated[tuple[Rank, ...], msgspec.Meta(max_length=MAX_RANKS)]
+class Description(Message, frozen=True):
+    ranks: Annotated[tuple[RankDescription, ...], msgspec.Meta(max_length=MAX_RANKS)]
 
 
-class Watch(_Message, frozen=True):
+class Watch(Message, frozen=True):
     """D's worker to one of P's, and again with every heartbeat. `Ready` answers it and follows every layer."""
 
     offer: Name
 
 
-class Table(msgspec.Struct, frozen=True, array_like=True):
+class BlockTable(msgspec.Struct, frozen=True, array_like=True):
     """P's blocks for its first `tokens` tokens, by cache group."""
 
     tokens: Index
     blocks: list[list[Index]]
 
 
-class Ready(_Message, frozen=True):
+class Ready(Message, frozen=True):
     """How many tokens each layer of the sender's layout holds. It is empty until the worker has begun."""
 
     offer: Name
     attempt: Index = 0
-    tokens: list[Index] = []
-    table: Table | None = None
+    tokens: list[Index] = msgspec.field(default_factory=list)
+    table: BlockTable | None = None
 
 
-class Check(_Message, frozen=True):
+class Check(Message, frozen=True):
     """D's worker to P's scheduler, after its last read. The answer is `Confirm`, or an `Offer` that says why not."""
 
-    key: Key
+    key: OfferKey
     claim: Name
     offer: Name
     attempt: Index
 
 
-class Confirm(_Message, frozen=True):
+class Confirm(Message, frozen=True):
     """P still holds this attempt's blocks, so it has held them throughout."""
 
     claim: Name
     attempt: Index
 
 
-class Release(_Message, frozen=True):
+class Release(Message, frozen=True):
     """D to P's scheduler: the load has ended or failed, or none is needed."""
 
-    key: Key
+    key: OfferKey
     claim: Name
     offer: OfferId = ""
 
 
-class AskStatus(_Message, frozen=True):
+class AskStatus(Message, frozen=True):
     pass
 
 
@@ -140,13 +135,13 @@ class PeerStatus(msgspec.Struct, frozen=True):
     silent_seconds: float
 
 
-class Status(_Message, frozen=True):
+class Status(Message, frozen=True):
     name: str
     peers: list[PeerStatus]
     transfers: list[TransferStatus]
 
 
-Message = (
+HandoffMessage = (
     Hello | Claim | Offer | Describe | Description | Watch | Ready | Check | Confirm | Release | AskStatus | Status
 )
-Send = Callable[[Peer, Message], None]
+Send = Callable[[Peer, HandoffMessage], None]

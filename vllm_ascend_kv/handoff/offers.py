@@ -7,21 +7,22 @@ import secrets
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from vllm_ascend_kv.handoff.context import Context, Failure
+from vllm_ascend_kv.control.channel import Peer
+from vllm_ascend_kv.handoff.context import ProtocolContext
 from vllm_ascend_kv.handoff.messages import (
     MAX_RANKS,
     Check,
     Claim,
     Confirm,
     Hello,
-    Key,
     Offer,
+    OfferKey,
+    OfferState,
     Release,
-    State,
     TransferStatus,
 )
-from vllm_ascend_kv.handoff.tickets import MAX_CLAIMS
-from vllm_ascend_kv.transport.channel import Peer
+from vllm_ascend_kv.metrics import Failure
+from vllm_ascend_kv.rendezvous.tickets import MAX_CLAIMS
 
 MAX_OFFERS = 65536
 MAX_REMEMBERED_FAILURES = 4096
@@ -40,12 +41,12 @@ class _Lease:
 @dataclass
 class OpenOffer:
     request_id: str
-    key: Key
+    key: OfferKey
     claims: int
     since: float
     greet: Peer | None
     id: str = field(default_factory=lambda: secrets.token_hex(8))
-    state: State = State.QUEUED
+    state: OfferState = OfferState.QUEUED
     attempt: int = 0
     is_shared: bool = False  # While one claim is open, it takes more: a router gives one ticket to all samples.
     leases: dict[str, _Lease] = field(default_factory=dict)
@@ -62,21 +63,23 @@ class OpenOffer:
 
 
 class OfferBook:
-    def __init__(self, context: Context, fingerprint: dict[str, str]) -> None:
+    def __init__(self, context: ProtocolContext, fingerprint: dict[str, str]) -> None:
         self._context, self._fingerprint = context, fingerprint
         self._offers: dict[str, OpenOffer] = {}
-        self._by_key: dict[Key, dict[str, OpenOffer]] = {}  # Repeated prompts share a key, so then by id.
-        self._failed: OrderedDict[Key, str] = OrderedDict()
+        self._by_key: dict[OfferKey, dict[str, OpenOffer]] = {}  # Repeated prompts share a key, so then by id.
+        self._failed: OrderedDict[OfferKey, str] = OrderedDict()
         self._closed: list[OpenOffer] = []
         self._next_hello = 0.0
 
     def get(self, request_id: str) -> OpenOffer | None:
         return self._offers.get(request_id)
 
-    def has(self, key: Key) -> bool:
+    def has(self, key: OfferKey) -> bool:
         return key in self._by_key
 
-    def add(self, request_id: str, key: Key, claims: int, now: float, greet: Peer | None = None) -> OpenOffer | None:
+    def add(
+        self, request_id: str, key: OfferKey, claims: int, now: float, greet: Peer | None = None
+    ) -> OpenOffer | None:
         """`greet` is D, if P was given its address. Returns None if too many offers are open."""
         if len(self._offers) >= MAX_OFFERS:
             return None
@@ -87,23 +90,23 @@ class OfferBook:
         return offer
 
     def admit(self, request_id: str) -> None:
-        if (offer := self.get(request_id)) and offer.state is not State.ADMITTED:
-            offer.state = State.ADMITTED
+        if (offer := self.get(request_id)) and offer.state is not OfferState.ADMITTED:
+            offer.state = OfferState.ADMITTED
             self._publish(offer)
 
     def withdraw(self, request_id: str) -> None:
         """Call before any worker can reuse the preempted request's blocks."""
         if offer := self.get(request_id):
             offer.attempt += 1
-            if offer.state is State.ADMITTED:
-                offer.state = State.WITHDRAWN
+            if offer.state is OfferState.ADMITTED:
+                offer.state = OfferState.WITHDRAWN
             self._publish(offer)
 
     def finish(self, request_id: str, blocks: list[int] | None, now: float) -> bool:
         """`blocks` is None if the prefill was cut short. Returns whether they must be held until `take_closed`."""
         if not (offer := self.get(request_id)):
             return False
-        if blocks is None or offer.state is not State.ADMITTED:
+        if blocks is None or offer.state is not OfferState.ADMITTED:
             self._close(offer, "P's request ended before its prefill did")
             return False
         offer.held, offer.since, offer.unclaimed_until = blocks, now, now + self._context.timing.offer
@@ -132,7 +135,7 @@ class OfferBook:
                 self._close_if_done(offer)
         elif offer is None or claim in offer.ended:
             reason = offer.ended[claim] if offer else self._failed.get(message.key, "")
-            self._context.send(sender, Offer(claim, State.GONE if reason else State.UNKNOWN, reason=reason))
+            self._context.send(sender, Offer(claim, OfferState.GONE if reason else OfferState.UNKNOWN, reason=reason))
         else:
             lease = offer.leases.setdefault(claim, _Lease(now))
             lease.renewed = now
@@ -147,7 +150,7 @@ class OfferBook:
         return offer.leases[message.claim].claimant if offer and message.claim in offer.leases else None
 
     def _still_holds(self, offer: OpenOffer, attempt: int) -> bool:
-        return offer.state is State.ADMITTED and offer.attempt == attempt
+        return offer.state is OfferState.ADMITTED and offer.attempt == attempt
 
     def _offer_for(self, message: Claim | Check | Release) -> OpenOffer | None:
         """A claim that names its offer never takes up another, whose blocks would vouch for those of the first."""
@@ -195,7 +198,7 @@ class OfferBook:
         self._context.report(offer.key, peer, Failure("lease_expired", reason))
         self._remember_failure(offer.key, reason)
 
-    def _remember_failure(self, key: Key, reason: str) -> None:
+    def _remember_failure(self, key: OfferKey, reason: str) -> None:
         self._failed[key] = reason
         if len(self._failed) > MAX_REMEMBERED_FAILURES:
             self._failed.popitem(last=False)
@@ -212,7 +215,7 @@ class OfferBook:
         self._closed.append(offer)
         if reason:
             self._remember_failure(offer.key, reason)
-            offer.state = State.GONE
+            offer.state = OfferState.GONE
             self._publish(offer, reason)
 
     def _describe(self, offer: OpenOffer, claim: str, reason: str = "") -> Offer:

@@ -21,7 +21,7 @@ LEADING_ELEMENTS = 32
 _FRACTAL_NZ = 29
 
 
-class Sample(NamedTuple):
+class WeightSample(NamedTuple):
     """One rank's parameters."""
 
     grid: str
@@ -53,14 +53,16 @@ def leading_digests(model: torch.nn.Module) -> frozenset[str]:
 class WeightNames:
     """Names an engine's weights after each change. The same weights get the same name again."""
 
-    def __init__(self, name: str, samples: Mapping[int, Sample], checkpoint: Path | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, name: str, samples: Mapping[int, WeightSample], checkpoint: Path | None, dtype: torch.dtype
+    ) -> None:
         """`name` is that of the weights at start-up, and `checkpoint` their folder unless the operator named them."""
         self._samples, self._checkpoint, self._dtype = dict(samples), checkpoint, dtype
         self._config = config_identity(checkpoint) if checkpoint else name
         self._names = {self._grids(): name}
         self._taken = {name, self._name_by_samples()}
 
-    def update(self, samples: Mapping[int, Sample]) -> str:
+    def update(self, samples: Mapping[int, WeightSample]) -> str:
         """`samples` are those of the ranks that have changed."""
         self._samples |= samples
         if (grids := self._grids()) not in self._names:

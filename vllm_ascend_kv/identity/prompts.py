@@ -17,7 +17,7 @@ class Media(NamedTuple):
 
 
 @dataclass(eq=False)
-class Scope:
+class RequestScope:
     """The hand-off digests this with the prompt, and the store starts each chain of block keys from it."""
 
     salt: str | None = None
@@ -25,18 +25,18 @@ class Scope:
     media_names: dict[str, str] = field(default_factory=dict)  # For vLLM's identifiers that leave something out.
     shifts_positions: bool = False  # By `mrope_position_delta`, which stands in for media that the request lacks.
     is_outdated: bool = False  # The weights or the adapter have been replaced since the request arrived.
-    first_release: "Scope | None" = None  # The same as the first release's pool keys have it, if that differs.
+    first_release: "RequestScope | None" = None  # The same as the first release's pool keys have it, if that differs.
 
 
-def scope_of(request: Any) -> Scope:
+def scope_of(request: Any) -> RequestScope:
     """The scope that the engine gave the request, or else what the request alone says."""
     if scope := getattr(request, "ascend_kv_scope", None):
         return scope
     lora = request.lora_request
-    return Scope(request.cache_salt, lora and ascii((lora.lora_name, lora.lora_path)))
+    return RequestScope(request.cache_salt, lora and ascii((lora.lora_name, lora.lora_path)))
 
 
-def media_of(request: Any, scope: Scope) -> list[Media]:
+def media_of(request: Any, scope: RequestScope) -> list[Media]:
     names = scope.media_names
     return [
         Media(item.mm_position.offset, item.mm_position.length, names.get(item.identifier, item.identifier))

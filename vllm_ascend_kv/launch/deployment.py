@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_ascend_kv import cpu_platform
+from vllm_ascend_kv.control.trust import SECRET_VARIABLE
 from vllm_ascend_kv.launch.supervisor import LaunchError, Service
-from vllm_ascend_kv.trust import SECRET_VARIABLE
 
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 PROXY_DRAIN_SECONDS = 30

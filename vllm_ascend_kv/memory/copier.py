@@ -1,17 +1,17 @@
 """Runs plans within one process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from threading import Lock
 
-import numpy as np
 import torch
 import xxhash
 
 from vllm_ascend_kv import _native
+from vllm_ascend_kv.memory.cutting import cut, joined
 from vllm_ascend_kv.memory.device import Buffer, Device, Npu
 from vllm_ascend_kv.memory.gather import Allocations, Gather
-from vllm_ascend_kv.memory.plan import Plan, Region, Repeat
+from vllm_ascend_kv.memory.plan import Plan, Region
 
 BOUNCE_BYTES = 1 << 20
 MIN_BYTES_IN_PLACE = 64 << 10  # Shorter runs are quicker to gather than to hash one by one.
@@ -29,7 +29,7 @@ class Copier:
         self._device = device
         self._regions = list(regions)
         self._npu = device if isinstance(device, Npu) else None
-        self._native = _native.Copier(self._regions, self._npu.acl if self._npu else None)
+        self._native = _native.PlanRunner(self._regions, self._npu.acl if self._npu else None)
         self._bounce_lock = Lock()
         if self._npu:
             buffers = [self._npu.allocations.get(region.start) for region in regions]
@@ -58,7 +58,7 @@ class Copier:
 
     def check_sources(self, plans: Sequence[Plan]) -> None:
         """Raise ValueError unless every source run lies in a region."""
-        self._native.check(map(_onto_itself, plans))
+        self._native.check(map(Plan.onto_itself, plans))
 
     def checksum(self, plans: Sequence[Plan]) -> int:
         """XXH3-64 of the source bytes, in the order of `Plan.packing`."""
@@ -69,7 +69,7 @@ class Copier:
                 for view in views:
                     digest.update(view)
             else:
-                for piece in _pieces(plan):
+                for piece in (piece for runs in joined([plan]) for piece in cut(runs, BOUNCE_BYTES, BOUNCE_BYTES)):
                     with self._bounce_lock:
                         bounce, copier = self._bounce
                         copier.copy([piece.packing(bounce.region.start)])
@@ -78,33 +78,13 @@ class Copier:
 
     def _in_place(self, plan: Plan) -> list[memoryview]:
         """The plan's runs, if they are long and all on the host."""
-        plan = _onto_itself(plan).merged()
+        plan = plan.onto_itself().merged()
         if plan.repeats or (len(plan) > 1 and plan.nbytes < len(plan) * MIN_BYTES_IN_PLACE):
             return []
         views = list(map(self._native.host_view, plan.source.tolist(), plan.length.tolist()))
         return [view for view in views if view is not None] if None not in views else []
 
     @cached_property
-    def _bounce(self) -> tuple[Buffer, _native.Copier]:
+    def _bounce(self) -> tuple[Buffer, _native.PlanRunner]:
         bounce = self._device.allocate_host(BOUNCE_BYTES)
-        return bounce, _native.Copier([*self._regions, bounce.region], self._npu.acl if self._npu else None)
-
-
-def _onto_itself(plan: Plan) -> Plan:
-    repeats = tuple(Repeat(count, stride, stride) for count, stride, _ in plan.repeats)
-    return Plan(plan.source, plan.source, plan.length, repeats)
-
-
-def _pieces(plan: Plan) -> Iterator[Plan]:
-    """Plans that each fit the bounce buffer and together read the same bytes in the same order."""
-    if plan.nbytes <= BOUNCE_BYTES:
-        yield plan
-    elif len(plan) > 1:
-        yield from _pieces(plan[: len(plan) // 2])
-        yield from _pieces(plan[len(plan) // 2 :])
-    elif plan.repeats:
-        source = plan.source + np.arange(plan.repeats[0].count) * plan.repeats[0].source_stride
-        yield from _pieces(Plan(source, source, plan.length.repeat(len(source)), plan.repeats[1:]))
-    else:
-        source = plan.source + np.arange(0, plan.nbytes, BOUNCE_BYTES)
-        yield from _pieces(Plan(source, source, np.minimum(plan.source + plan.length - source, BOUNCE_BYTES)))
+        return bounce, _native.PlanRunner([*self._regions, bounce.region], self._npu.acl if self._npu else None)

@@ -85,7 +85,7 @@ class Npu(Device):
         self._api = _torch_npu()
         self.index = self._api.current_device() if device.index is None else device.index
         self.torch_device = torch.device(device.type, self.index)
-        self.acl = _native.Npu(self.index, ACL_LIBRARY)
+        self.acl = _native.AclDevice(self.index, ACL_LIBRARY)
         self.allocations: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._side_stream = self._api.Stream(self.index)
 

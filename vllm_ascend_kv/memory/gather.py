@@ -54,7 +54,8 @@ class Allocations:
         """What does the work of a checked plan, or None if it leaves these allocations or needs too many rows."""
         if not self._bytes or len(plan) * plan.runs_per_entry > MAX_ROWS:
             return None
-        addresses, lengths = _runs(plan)
+        runs = plan.flattened()
+        addresses, lengths = np.stack([runs.source, runs.target]), runs.length
         owners = np.searchsorted(self._starts, addresses, side="right") - 1
         if (owners < 0).any() or (addresses + lengths > self._ends[owners]).any():
             return None
@@ -75,14 +76,6 @@ class Allocations:
 def _whole_allocation(tensor: torch.Tensor) -> torch.Tensor:
     elements = tensor.untyped_storage().nbytes() // tensor.element_size()
     return tensor.as_strided((elements,), (1,), 0).view(torch.uint8)
-
-
-def _runs(plan: Plan) -> tuple[Int64Array, Int64Array]:
-    """Every run's source (row 0) and target (row 1), and its length."""
-    addresses = np.stack([plan.source, plan.target])[:, plan.length > 0]
-    for count, *strides in plan.repeats:
-        addresses = (addresses[:, :, None] + np.outer(strides, np.arange(count))[:, None, :]).reshape(2, -1)
-    return addresses, plan.length[plan.length > 0].repeat(plan.runs_per_entry)
 
 
 def _gather(source: torch.Tensor, target: torch.Tensor, offsets: Int64Array, lengths: Int64Array) -> Gather | None:

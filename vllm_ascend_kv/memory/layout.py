@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from msgspec.structs import replace
 
-from vllm_ascend_kv.memory.plan import Region
+from vllm_ascend_kv.memory.plan import Region, merged_regions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,7 +33,7 @@ class Axis(msgspec.Struct, frozen=True, array_like=True):
     stride: Stride = 0
 
 
-class View(msgspec.Struct, frozen=True, array_like=True):
+class TensorView(msgspec.Struct, frozen=True, array_like=True):
     """One tensor: kernel blocks of rows by heads by tiles, where a tile is `width` contiguous bytes.
 
     A row is normally one token. A block whose inner order is unknown is a single row, head and tile.
@@ -53,7 +53,7 @@ class View(msgspec.Struct, frozen=True, array_like=True):
         return self.rows == self.heads == self.tiles == Axis()
 
 
-class Group(msgspec.Struct, frozen=True, array_like=True):
+class CacheGroup(msgspec.Struct, frozen=True, array_like=True):
     """Layers that share a block table."""
 
     block_size: Count
@@ -78,12 +78,12 @@ class Layer(msgspec.Struct, frozen=True, array_like=True):
     group: Index
     shard: Index
     shards: Count
-    views: tuple[View, ...]
+    views: tuple[TensorView, ...]
 
 
 class Layout(msgspec.Struct, frozen=True):
     num_blocks: Count
-    groups: tuple[Group, ...]
+    groups: tuple[CacheGroup, ...]
     layers: tuple[Layer, ...]
 
     def __post_init__(self) -> None:
@@ -127,11 +127,11 @@ def tensors_of(cache: "Tensor | Sequence[Tensor | None]") -> list["Tensor"]:
 def describe(
     caches: Mapping[str, "Tensor | Sequence[Tensor]"],
     specs: Mapping[str, LayerSpec],
-    groups: Sequence[Group],
+    groups: Sequence[CacheGroup],
     num_blocks: int,
 ) -> Layout:
     """Describe the layers in `specs`. A layer that shares another's cache is left out."""
-    layers: dict[tuple[int, tuple[View, ...]], Layer] = {}
+    layers: dict[tuple[int, tuple[TensorView, ...]], Layer] = {}
     for name, cache in caches.items():
         if name not in specs:
             continue
@@ -149,7 +149,7 @@ def describe(
     return Layout(num_blocks, tuple(groups), tuple(layers.values()))
 
 
-def _view(tensor: "Tensor", spec: LayerSpec, group: Group, num_blocks: int, quantised: bool) -> View:
+def _view(tensor: "Tensor", spec: LayerSpec, group: CacheGroup, num_blocks: int, quantised: bool) -> TensorView:
     item = tensor.element_size()
     blocks, *axes = (Axis(size, stride * item) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     encoding = f"{str(tensor.dtype).removeprefix('torch.')} {spec.variant}".strip()
@@ -169,17 +169,17 @@ def _view(tensor: "Tensor", spec: LayerSpec, group: Group, num_blocks: int, quan
         in_memory_order = sorted(axes, key=lambda axis: -axis.stride)
         encoding += f" block {[axis.count for axis in in_memory_order if axis.count > 1]}"
         whole = _dense_bytes(in_memory_order, item)
-        return View(tensor.data_ptr(), encoding, blocks.stride, tokens, Axis(), Axis(), Axis(), whole)
+        return TensorView(tensor.data_ptr(), encoding, blocks.stride, tokens, Axis(), Axis(), Axis(), whole)
     (rows, heads), tiles, width = found, Axis(), _dense_bytes(axes[2:] or axes[1:], item)
     if spec.nz:
         tile = NZ_TILE_ELEMENTS * item
         if heads.count > 1 or width % tile or rows.stride != width:
             raise Unsupported(f"enable_kv_nz needs one dense head, in multiples of 16, not {tuple(tensor.shape)}")
         rows, tiles, width = Axis(rows.count, tile), Axis(width // tile, rows.count * tile), tile
-    return View(tensor.data_ptr(), encoding, blocks.stride, tokens, rows, heads, tiles, width)
+    return TensorView(tensor.data_ptr(), encoding, blocks.stride, tokens, rows, heads, tiles, width)
 
 
-def views_like(layer: Layer, other: Layer) -> tuple[View, ...]:
+def views_like(layer: Layer, other: Layer) -> tuple[TensorView, ...]:
     """The layer's views, cut in two if it fuses each token's MLA latent and RoPE parts and `other` keeps them apart."""
     views = (*layer.views, *other.views)
     is_plain_mla = all(view.heads.count == 1 and not view.is_whole_blocks for view in views)
@@ -191,7 +191,7 @@ def views_like(layer: Layer, other: Layer) -> tuple[View, ...]:
     return replace(fused, width=latent), replace(fused, address=fused.address + latent, width=rope)
 
 
-def _lies_within(view: View, other: View) -> bool:
+def _lies_within(view: TensorView, other: TensorView) -> bool:
     """A larger view of whole blocks moves the bytes of this one too, and no byte may be written twice."""
     alike = view.is_whole_blocks and other.is_whole_blocks and view.block_stride == other.block_stride
     return alike and view.width < other.width and 0 <= view.address - other.address <= other.width - view.width
@@ -222,10 +222,5 @@ def regions_of(tensors: Iterable["Tensor"], on_device: bool) -> list[Region]:
         end = start + (last + 1) * tensor.element_size()
         low, high = extents.get(base, (start, end))
         extents[base] = min(low, start), max(high, end)
-    regions: list[Region] = []
-    for base, (low, end) in sorted(extents.items()):
-        start = max(base, low - low % ALIGNMENT)
-        if regions and start < regions[-1].end:
-            start, end = regions[-1].start, max(end, regions.pop().end)
-        regions.append(Region(start, end - start, on_device))
-    return regions
+    spans = ((max(base, low - low % ALIGNMENT), end) for base, (low, end) in extents.items())
+    return merged_regions(Region(start, end - start, on_device) for start, end in spans)

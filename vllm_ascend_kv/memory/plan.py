@@ -23,6 +23,17 @@ class Region(NamedTuple):
         return self.start + self.size
 
 
+def merged_regions(regions: Iterable[Region]) -> list[Region]:
+    """The same memory in ascending order, with overlapping regions joined. Regions that only touch stay apart."""
+    merged: list[Region] = []
+    for region in sorted(region for region in regions if region.size):
+        start, end = region.start, region.end
+        if merged and start < merged[-1].end:
+            start, end = merged[-1].start, max(end, merged.pop().end)
+        merged.append(Region(start, end - start, region.on_device))
+    return merged
+
+
 class Repeat(NamedTuple):
     """One strided dimension: every run occurs `count` times, this many bytes apart on each side."""
 
@@ -68,6 +79,18 @@ class Plan:
         repeats = tuple(Repeat(count, target, source) for count, source, target in self.repeats)
         return Plan(self.target, self.source, self.length, repeats)
 
+    def onto_itself(self) -> "Plan":
+        """The source runs as both source and target, for work that only reads."""
+        repeats = tuple(Repeat(count, stride, stride) for count, stride, _ in self.repeats)
+        return Plan(self.source, self.source, self.length, repeats)
+
+    def flattened(self) -> "Plan":
+        """One entry for each run, in order, without repeats or empty runs."""
+        addresses = np.stack([self.source, self.target])[:, self.length > 0]
+        for count, *strides in self.repeats:
+            addresses = (addresses[:, :, None] + np.outer(strides, np.arange(count))[:, None, :]).reshape(2, -1)
+        return Plan(addresses[0], addresses[1], self.length[self.length > 0].repeat(self.runs_per_entry))
+
     def merged(self) -> "Plan":
         """Join consecutive entries that are neighbours on both sides."""
         if self.repeats or len(self) < 2:
@@ -88,3 +111,11 @@ class Plan:
     def unpacking(self, address: int) -> "Plan":
         """The plan that scatters what `packing` gathered from `address` to this one's targets."""
         return self.reversed().packing(address).reversed()
+
+
+def strided_plan(source: int, target: int, width: int, repeats: Iterable[Repeat]) -> Plan:
+    """One entry, whose innermost repeats become part of its run as far as both sides are contiguous."""
+    outer = [repeat for repeat in repeats if repeat.count > 1]
+    while outer and outer[-1].source_stride == outer[-1].target_stride == width:
+        width *= outer.pop().count
+    return Plan(np.array([source]), np.array([target]), np.array([width]), tuple(outer))

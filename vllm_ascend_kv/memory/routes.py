@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ascend_kv.memory.layout import NULL_BLOCK, Group, Layer, Layout, Unsupported, View, views_like
+from vllm_ascend_kv.memory.layout import NULL_BLOCK, CacheGroup, Layer, Layout, TensorView, Unsupported, views_like
 from vllm_ascend_kv.memory.plan import Int64Array, Plan, Repeat
 
 
-class Side(NamedTuple):
+class CacheSide(NamedTuple):
     """How to find a piece in one cache."""
 
     group: int
@@ -25,8 +25,8 @@ class Side(NamedTuple):
 class Geometry(NamedTuple):
     """All of a route but its addresses, so most layers share one. A piece lies within a kernel block on both sides."""
 
-    source: Side
-    target: Side
+    source: CacheSide
+    target: CacheSide
     piece_tokens: int
     recurrent: bool
     length: int
@@ -112,7 +112,9 @@ def _layer_moves(
         yield addresses, _geometry((source.group, source_group, theirs), (target.group, target_group, ours), heads)
 
 
-def _geometry(source: tuple[int, Group, View], target: tuple[int, Group, View], heads: int) -> Geometry:
+def _geometry(
+    source: tuple[int, CacheGroup, TensorView], target: tuple[int, CacheGroup, TensorView], heads: int
+) -> Geometry:
     theirs, ours = source[2], target[2]
     piece_tokens = gcd(theirs.tokens, ours.tokens)
     rows = max(1, piece_tokens * ours.rows.count // ours.tokens)
@@ -130,7 +132,7 @@ def _geometry(source: tuple[int, Group, View], target: tuple[int, Group, View], 
         else:
             repeats.insert(0, repeat)
     source_side, target_side = (
-        Side(index, group.block_size, view.tokens, view.block_stride, rows * view.rows.stride)
+        CacheSide(index, group.block_size, view.tokens, view.block_stride, rows * view.rows.stride)
         for index, group, view in (source, target)
     )
     return Geometry(source_side, target_side, piece_tokens, target[1].recurrent, length, tuple(repeats))
@@ -193,13 +195,13 @@ class Planner:
         ).merged()
 
 
-def _blocks(tables: list[Int64Array], side: Side, tokens: Int64Array) -> Int64Array:
+def _blocks(tables: list[Int64Array], side: CacheSide, tokens: Int64Array) -> Int64Array:
     positions = tokens // side.block_size
     if side.group >= len(tables) or (len(tokens) and positions[-1] >= len(tables[side.group])):
         raise ValueError(f"the block table of cache group {side.group} is too short for this prompt")
     return tables[side.group][positions]
 
 
-def _offsets(side: Side, blocks: Int64Array, tokens: Int64Array, piece_tokens: int) -> Int64Array:
+def _offsets(side: CacheSide, blocks: Int64Array, tokens: Int64Array, piece_tokens: int) -> Int64Array:
     kernel_blocks = (blocks * side.block_size + tokens % side.block_size) // side.kernel_tokens
     return kernel_blocks * side.kernel_stride + tokens % side.kernel_tokens // piece_tokens * side.piece_stride

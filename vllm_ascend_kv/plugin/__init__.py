@@ -5,8 +5,8 @@ import importlib.util
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-from vllm_ascend_kv import names
-from vllm_ascend_kv.config import takes_over
+from vllm_ascend_kv.options import names
+from vllm_ascend_kv.options.connectors import takes_over
 from vllm_ascend_kv.plugin import announcement, take_over
 
 

@@ -8,8 +8,8 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector import factory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
-from vllm_ascend_kv import names
-from vllm_ascend_kv.config import logger
+from vllm_ascend_kv.options import names
+from vllm_ascend_kv.options.parsing import logger
 from vllm_ascend_kv.plugin.calls import arguments_of
 
 _OWNERS = {names.PACKAGE: "vllm-ascend-kv", "vllm_ascend": "vllm-ascend", "vllm": "vLLM"}

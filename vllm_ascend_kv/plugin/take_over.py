@@ -16,7 +16,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 import vllm_ascend_kv
-from vllm_ascend_kv import names
+from vllm_ascend_kv.options import names
 from vllm_ascend_kv.plugin.calls import arguments_of, is_called_by
 
 _RAY_VARIABLES = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"

@@ -9,11 +9,12 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
-from vllm_ascend_kv.handoff.tickets import CALLBACK_HOLD_SECONDS, Invitation, Visit
-from vllm_ascend_kv.proxy.engines import Engine
+from vllm_ascend_kv.control.addresses import local_address_towards
+from vllm_ascend_kv.control.trust import Trust
+from vllm_ascend_kv.proxy.engines import EngineInstance
 from vllm_ascend_kv.proxy.errors import EngineLost, ErrorReply
-from vllm_ascend_kv.proxy.pairing import Transfer
-from vllm_ascend_kv.trust import Trust
+from vllm_ascend_kv.proxy.pairing import HandoffAttempt
+from vllm_ascend_kv.rendezvous.tickets import CALLBACK_HOLD_SECONDS, Invitation, Registration
 
 logger = logging.getLogger(__name__)
 
@@ -22,24 +23,24 @@ MAX_SCHEDULERS = 256
 LINGER_SECONDS = 5.0
 BACKLOG = 4096
 
-_decode_visit = msgspec.json.Decoder(Visit).decode
+_decode_visit = msgspec.json.Decoder(Registration).decode
 
 
-class Callback:
+class CallbackServer:
     def __init__(self, trust: Trust, host: str | None, port: int) -> None:
         self.open_transfers = 0
         self._trust = trust
         self._host = host
         self._port = port
-        self._transfers: dict[str, Transfer] = {}
-        self._origin_by_engine: dict[Engine, str] = {}
+        self._transfers: dict[str, HandoffAttempt] = {}
+        self._origin_by_engine: dict[EngineInstance, str] = {}
         self._origin_by_host: dict[str, str] = {}
         self._opening = asyncio.Lock()
         app = web.Application(client_max_size=MAX_VISIT_BYTES)
         app.router.add_post("/transfers/{transfer}", self._handle)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
 
-    async def start(self, engines: list[Engine]) -> None:
+    async def start(self, engines: list[EngineInstance]) -> None:
         await self._runner.setup()
         for engine in engines:
             with contextlib.suppress(EngineLost):  # Its name may resolve later.
@@ -48,7 +49,7 @@ class Callback:
     async def stop(self) -> None:
         await self._runner.cleanup()
 
-    async def listen_for(self, engine: Engine) -> None:
+    async def listen_for(self, engine: EngineInstance) -> None:
         """Makes sure that there is a listener which this engine can reach."""
         if engine in self._origin_by_engine:
             return
@@ -62,15 +63,15 @@ class Callback:
                 logger.info("Engines call back at %s", origin)
         self._origin_by_engine[engine] = self._origin_by_host[host]
 
-    def invitation(self, transfer: Transfer, engine: Engine) -> Invitation:
+    def invitation(self, transfer: HandoffAttempt, engine: EngineInstance) -> Invitation:
         url = f"{self._origin_by_engine[engine]}/transfers/{transfer.id}"
         return Invitation(transfer=transfer.id, callback=url, claims=transfer.claims).signed(self._trust)
 
-    def open(self, transfer: Transfer) -> None:
+    def open(self, transfer: HandoffAttempt) -> None:
         self._transfers[transfer.id] = transfer
         self.open_transfers += 1
 
-    def close(self, transfer: Transfer) -> None:
+    def close(self, transfer: HandoffAttempt) -> None:
         """The transfer lingers, so that a late visit from P still learns how many claims to wait for."""
         transfer.end()
         self.open_transfers -= 1
@@ -98,7 +99,7 @@ class Callback:
             return ErrorReply.saying(410, "The transfer is over.").response()
         return web.Response(body=msgspec.json.encode(visitor.pairing), content_type="application/json")
 
-    def _checked(self, body: bytes, transfer: Transfer) -> Visit:
+    def _checked(self, body: bytes, transfer: HandoffAttempt) -> Registration:
         try:
             visit = _decode_visit(body)
         except (ValueError, RecursionError) as error:
@@ -110,14 +111,9 @@ class Callback:
         return visit
 
 
-async def _local_address_towards(engine: Engine) -> str:
-    """Connecting a datagram socket picks a route and sends nothing."""
+async def _local_address_towards(engine: EngineInstance) -> str:
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(engine.url.host, engine.url.port, type=socket.SOCK_DGRAM)
-        family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        with socket.socket(family, kind) as probe:
-            probe.connect(address)
-            return str(probe.getsockname()[0])
+        return await asyncio.to_thread(local_address_towards, engine.url.host or "", engine.url.port or 0)
     except OSError as error:
         raise EngineLost(f"{engine} has no route: {error}") from error
 

@@ -46,7 +46,7 @@ def parse_engine_url(text: str) -> URL:
     return url.with_path(url.path.rstrip("/").removesuffix("/v1"))
 
 
-class Engine:
+class EngineInstance:
     """One `vllm serve`, in one role."""
 
     def __init__(self, role: Role, url: URL) -> None:
@@ -71,7 +71,7 @@ class Engine:
     def why_no_prefill(self) -> str:
         return self.info.cannot_prefill if self.info else ""
 
-    def mismatch(self, prefill: "Engine") -> str:
+    def mismatch(self, prefill: "EngineInstance") -> str:
         """Why this decode engine could not use the other's KV. Empty if it can, or if either does not say."""
         if not self.info or not prefill.info or self.info.fingerprint == prefill.info.fingerprint:
             return ""
@@ -131,13 +131,13 @@ def prefixes_of(prompt: bytes) -> Iterator[tuple[int, int]]:
         start, end = end, end + max(SHORTEST_PREFIX_BYTES, end // 8)
 
 
-def candidates(engines: Iterable[Engine], excluded: Collection[Engine]) -> list[Engine]:
+def candidates(engines: Iterable[EngineInstance], excluded: Collection[EngineInstance]) -> list[EngineInstance]:
     """The healthy ones. Failing that, a closed one may have just come back, and trying it costs little."""
     allowed = [engine for engine in engines if engine not in excluded]
     return [e for e in allowed if e.health is Health.UP] or [e for e in allowed if e.health is Health.CLOSED]
 
 
-def choose_prefill(engines: Sequence[Engine], prompt: bytes) -> tuple[Engine, int]:
+def choose_prefill(engines: Sequence[EngineInstance], prompt: bytes) -> tuple[EngineInstance, int]:
     """The engine that should finish this prompt first, and the tokens that it will have to compute."""
     prefixes = list(prefixes_of(prompt))
     work = {engine: (len(prompt) - engine.known_bytes(prefixes)) // BYTES_PER_TOKEN + 1 for engine in engines}
@@ -147,7 +147,7 @@ def choose_prefill(engines: Sequence[Engine], prompt: bytes) -> tuple[Engine, in
     return chosen, work[chosen]
 
 
-def choose_decode(engines: Sequence[Engine]) -> Engine:
+def choose_decode(engines: Sequence[EngineInstance]) -> EngineInstance:
     chosen = min(engines, key=lambda engine: (engine.load, engine.last_turn))
     chosen.last_turn = next(_turns)
     return chosen

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import aiohttp
 
-from vllm_ascend_kv.proxy.engines import Engine, Health, candidates
+from vllm_ascend_kv.proxy.engines import EngineInstance, Health, candidates
 from vllm_ascend_kv.proxy.health import check_set_up
 
 logger = logging.getLogger(__name__)
@@ -15,28 +15,32 @@ logger = logging.getLogger(__name__)
 class Fleet:
     """The prefill and the decode engines."""
 
-    def __init__(self, prefill: Sequence[Engine], decode: Sequence[Engine], session: aiohttp.ClientSession) -> None:
+    def __init__(
+        self, prefill: Sequence[EngineInstance], decode: Sequence[EngineInstance], session: aiohttp.ClientSession
+    ) -> None:
         self.prefill, self.decode = prefill, decode
         self._session = session
-        self._reported: dict[Engine, str] = {}
+        self._reported: dict[EngineInstance, str] = {}
 
     @property
-    def engines(self) -> list[Engine]:
+    def engines(self) -> list[EngineInstance]:
         return [*self.prefill, *self.decode]
 
-    async def usable(self, engines: Sequence[Engine], excluded: Collection[Engine]) -> list[Engine]:
+    async def usable(
+        self, engines: Sequence[EngineInstance], excluded: Collection[EngineInstance]
+    ) -> list[EngineInstance]:
         """Those that are up. If none is, one may have come back since its last health check, so they are asked now."""
         if closed := [engine for engine in candidates(engines, excluded) if engine.health is not Health.UP]:
             await asyncio.gather(*(check_set_up(engine, self._session) for engine in closed))
         return _up(engines, excluded)
 
-    async def self_sufficient(self, excluded: Collection[Engine]) -> list[Engine]:
+    async def self_sufficient(self, excluded: Collection[EngineInstance]) -> list[EngineInstance]:
         """For a request that one engine must serve alone: decode engines if they can prefill, else prefill engines."""
         decoders = await self.usable(self.decode, excluded)
         able = [engine for engine in decoders if not engine.why_no_prefill]
         return able or (await self.usable(self.prefill, excluded) if self._has_pure_decoders() else [])
 
-    async def answering(self) -> list[Engine]:
+    async def answering(self) -> list[EngineInstance]:
         """Every engine that may have written an answer."""
         pools = (self.decode, self.prefill) if self._has_pure_decoders() else (self.decode,)
         return [engine for pool in pools for engine in await self.usable(pool, ())]
@@ -44,14 +48,14 @@ class Fleet:
     def _has_pure_decoders(self) -> bool:
         return any(engine.why_no_prefill for engine in self.decode)
 
-    def partners(self, decode: Engine, excluded: Collection[Engine] = ()) -> list[Engine]:
+    def partners(self, decode: EngineInstance, excluded: Collection[EngineInstance] = ()) -> list[EngineInstance]:
         """The prefill engines whose KV this decode engine can use."""
         return [engine for engine in _up(self.prefill, excluded) if not decode.mismatch(engine)]
 
-    def why_no_partner(self, decode: Engine) -> str:
+    def why_no_partner(self, decode: EngineInstance) -> str:
         return "; ".join(f"{engine}: {engine.trouble or decode.mismatch(engine)}" for engine in self.prefill)
 
-    def state(self, engine: Engine) -> str:
+    def state(self, engine: EngineInstance) -> str:
         """In words, for /health."""
         if engine.trouble:
             return engine.trouble
@@ -71,5 +75,5 @@ class Fleet:
             self._reported[engine] = state
 
 
-def _up(engines: Sequence[Engine], excluded: Collection[Engine]) -> list[Engine]:
+def _up(engines: Sequence[EngineInstance], excluded: Collection[EngineInstance]) -> list[EngineInstance]:
     return [engine for engine in engines if engine.health is Health.UP and engine not in excluded]

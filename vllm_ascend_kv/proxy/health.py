@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import aiohttp
 
-from vllm_ascend_kv.proxy.engines import Engine, Health
+from vllm_ascend_kv.proxy.engines import EngineInstance, Health
 from vllm_ascend_kv.proxy.identification import identify
 
 PROBE_INTERVAL_SECONDS = 1.0
@@ -23,7 +23,7 @@ _UNREACHABLE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ET
 _REFUSES = "it refuses connections"
 
 
-async def watch(engine: Engine, session: aiohttp.ClientSession, identified_anew: Callable[[], None]) -> None:
+async def watch(engine: EngineInstance, session: aiohttp.ClientSession, identified_anew: Callable[[], None]) -> None:
     for probe in itertools.count():
         identified = engine.health in (Health.UP, Health.MISCONFIGURED) and probe % PROBES_PER_IDENTIFICATION
         schedulers = asyncio.gather(*(_scheduler_is_frozen(engine, address) for address in engine.schedulers))
@@ -40,7 +40,7 @@ async def watch(engine: Engine, session: aiohttp.ClientSession, identified_anew:
         await asyncio.sleep(PROBE_INTERVAL_SECONDS)
 
 
-async def check_set_up(engine: Engine, session: aiohttp.ClientSession) -> None:
+async def check_set_up(engine: EngineInstance, session: aiohttp.ClientSession) -> None:
     """An engine is up only once it has said what it is."""
     try:
         async with asyncio.timeout(SILENCE_SECONDS):
@@ -53,7 +53,7 @@ async def check_set_up(engine: Engine, session: aiohttp.ClientSession) -> None:
     engine.set_health(Health.MISCONFIGURED if fault else Health.UP, fault)
 
 
-async def _probe_server(engine: Engine, session: aiohttp.ClientSession) -> tuple[Health, str]:
+async def _probe_server(engine: EngineInstance, session: aiohttp.ClientSession) -> tuple[Health, str]:
     try:
         async with asyncio.timeout(SILENCE_SECONDS), session.get(f"{engine.address}/health") as response:
             await response.read()
@@ -72,7 +72,7 @@ async def _probe_server(engine: Engine, session: aiohttp.ClientSession) -> tuple
     return Health.STUCK, f"/health answered HTTP {response.status}"
 
 
-async def _scheduler_is_frozen(engine: Engine, address: str) -> bool:
+async def _scheduler_is_frozen(engine: EngineInstance, address: str) -> bool:
     """vLLM's /health stays 200 when only the scheduler's process freezes.
 
     ZeroMQ greets every connection from a native thread, so silence from a socket that once greeted means a frozen

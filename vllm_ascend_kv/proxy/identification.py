@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_ascend_kv.engine_info import INFO_METRIC, EngineInfo
 from vllm_ascend_kv.metrics import PREFIX
-from vllm_ascend_kv.proxy.engines import Engine
+from vllm_ascend_kv.proxy.engines import EngineInstance
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _HOW_TO_SELECT_OURS = (
 )
 
 
-async def identify(engine: Engine, session: aiohttp.ClientSession) -> str:
+async def identify(engine: EngineInstance, session: aiohttp.ClientSession) -> str:
     """Notes what the engine says. Returns what is wrong with its set-up, if anything."""
     async with session.get(f"{engine.address}/metrics", allow_redirects=False) as response:
         if response.status >= 500:

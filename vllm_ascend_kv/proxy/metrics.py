@@ -6,15 +6,15 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from vllm_ascend_kv.proxy.callback import Callback
+from vllm_ascend_kv.proxy.callback import CallbackServer
 from vllm_ascend_kv.proxy.engines import Health
 from vllm_ascend_kv.proxy.fleet import Fleet
 
 PREFIX = "ascend_kv_proxy_"
 
 
-class Metrics(Collector):
-    def __init__(self, fleet: Fleet, callback: Callback) -> None:
+class ProxyMetrics(Collector):
+    def __init__(self, fleet: Fleet, callback: CallbackServer) -> None:
         self._fleet = fleet
         self._callback = callback
         self.registry = CollectorRegistry()

@@ -1,21 +1,21 @@
-"""Pairs the visits that the two engines make for one transfer. `handoff/tickets.py` describes the protocol."""
+"""Pairs the visits that the two engines make for one transfer. `rendezvous/tickets.py` describes the protocol."""
 
 import asyncio
 import secrets
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from vllm_ascend_kv.handoff.tickets import Pairing, Visit
-from vllm_ascend_kv.proxy.engines import Engine
+from vllm_ascend_kv.proxy.engines import EngineInstance
 from vllm_ascend_kv.proxy.errors import ErrorReply
+from vllm_ascend_kv.rendezvous.tickets import Pairing, Registration
 
 MAX_VISITS = 65536
 LATE_PREFILL_VISIT_SECONDS = 2.0
 
 
 @dataclass(eq=False)
-class Visitor:
-    visit: Visit
+class PendingRegistration:
+    visit: Registration
     claims: int = 0
     pairing: Pairing | None = None  # Stays None if the transfer ends without an answer for it.
     settled: asyncio.Event = field(default_factory=asyncio.Event)
@@ -25,18 +25,18 @@ class Visitor:
         self.settled.set()
 
 
-class Transfer:
+class HandoffAttempt:
     """One attempt at a hand-off between two engines."""
 
-    def __init__(self, prefill: Engine, decode: Engine, claims: int) -> None:
+    def __init__(self, prefill: EngineInstance, decode: EngineInstance, claims: int) -> None:
         self.id = secrets.token_hex(16)
         self.engines = {"prefill": prefill, "decode": decode}
         self.claims = claims
         self.paired = False
-        self._visitors: dict[tuple[str, str], Visitor] = {}
+        self._visitors: dict[tuple[str, str], PendingRegistration] = {}
         # Unsettled visitors by prompt digest. For any digest, one of the two queues is empty.
-        self._givers: defaultdict[str, deque[Visitor]] = defaultdict(deque)
-        self._takers: defaultdict[str, deque[Visitor]] = defaultdict(deque)
+        self._givers: defaultdict[str, deque[PendingRegistration]] = defaultdict(deque)
+        self._takers: defaultdict[str, deque[PendingRegistration]] = defaultdict(deque)
         self._givers_may_come = True
         self._ended = False
         self._timer: asyncio.TimerHandle | None = None
@@ -44,14 +44,14 @@ class Transfer:
     def was_visited_by(self, role: str) -> bool:
         return any(visitor_role == role for visitor_role, _ in self._visitors)
 
-    def admit(self, visit: Visit) -> Visitor:
+    def admit(self, visit: Registration) -> PendingRegistration:
         if known := self._visitors.get((visit.role, visit.id)):
             if known.visit != visit:
                 raise ErrorReply.saying(409, "This visit id was already used with another ticket.")
             return known
         if len(self._visitors) >= MAX_VISITS:
             raise ErrorReply.saying(429, f"A transfer takes at most {MAX_VISITS} visits.")
-        visitor = self._visitors[visit.role, visit.id] = Visitor(visit)
+        visitor = self._visitors[visit.role, visit.id] = PendingRegistration(visit)
         if self._ended:
             visitor.settle(Pairing(claims=0) if visit.role == "prefill" else None)
         else:

@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 
 from vllm_ascend_kv.proxy import replies
 from vllm_ascend_kv.proxy.continuation import Transcript
-from vllm_ascend_kv.proxy.engines import Engine
+from vllm_ascend_kv.proxy.engines import EngineInstance
 from vllm_ascend_kv.proxy.errors import CutShort, ErrorReply
 
 # These describe one connection or one encoding of the body. All others pass, in both directions.
@@ -52,14 +52,16 @@ class Relay:
         self._headers = _forwarded(request.headers)
         self._headers["Content-Type"] = "application/json"
 
-    async def fetch(self, engine: Engine, body: bytes, path: str | None = None) -> bytes:
+    async def fetch(self, engine: EngineInstance, body: bytes, path: str | None = None) -> bytes:
         """Returns the engine's answer, which the client does not see."""
         headers = self._headers.copy()
         headers.popall("X-Data-Parallel-Rank", None)  # It names a rank of the engine that answers.
         async with engine.leg(), await self._send(engine, body, headers, path) as answer:
             return await answer.read()
 
-    async def forward(self, engine: Engine, body: bytes | None, cached_tokens: CachedTokens = _as_reported) -> None:
+    async def forward(
+        self, engine: EngineInstance, body: bytes | None, cached_tokens: CachedTokens = _as_reported
+    ) -> None:
         """Passes the engine's answer to the client. `cached_tokens` gives the figure for its usage."""
         async with engine.leg(), await self._send(engine, body, self._headers) as answer:
             if answer.content_type == "text/event-stream":
@@ -83,7 +85,7 @@ class Relay:
         return self.response
 
     async def _send(
-        self, engine: Engine, body: bytes | None, headers: CIMultiDict[str], path: str | None = None
+        self, engine: EngineInstance, body: bytes | None, headers: CIMultiDict[str], path: str | None = None
     ) -> aiohttp.ClientResponse:
         url = engine.address + (path or self.path)
         answer = await self._session.request(

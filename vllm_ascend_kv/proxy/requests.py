@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from vllm_ascend_kv.handoff.tickets import MAX_CLAIMS
 from vllm_ascend_kv.proxy.errors import ErrorReply
+from vllm_ascend_kv.rendezvous.tickets import MAX_CLAIMS
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"

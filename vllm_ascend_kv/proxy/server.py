@@ -15,16 +15,16 @@ import prometheus_client
 from aiohttp import web
 from yarl import URL
 
+from vllm_ascend_kv.control.trust import SECRET_VARIABLE, Trust
 from vllm_ascend_kv.proxy import health
-from vllm_ascend_kv.proxy.callback import BACKLOG, Callback
-from vllm_ascend_kv.proxy.engines import Engine, Health
+from vllm_ascend_kv.proxy.attempts import RequestAttempts, ask_decode_engines
+from vllm_ascend_kv.proxy.callback import BACKLOG, CallbackServer
+from vllm_ascend_kv.proxy.engines import EngineInstance, Health
 from vllm_ascend_kv.proxy.errors import ErrorReply
-from vllm_ascend_kv.proxy.exchange import Exchange, ask_decode_engines
 from vllm_ascend_kv.proxy.fleet import Fleet
-from vllm_ascend_kv.proxy.metrics import Metrics
+from vllm_ascend_kv.proxy.metrics import ProxyMetrics
 from vllm_ascend_kv.proxy.relay import ClientLeft, Relay
 from vllm_ascend_kv.proxy.requests import CHAT, COMPLETIONS, RESPONSES, ClientRequest
-from vllm_ascend_kv.trust import SECRET_VARIABLE, Trust
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ MIB = 2**20
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProxySettings:
     prefill: Sequence[URL]
     decode: Sequence[URL]
     host: str = "127.0.0.1"
@@ -46,17 +46,17 @@ class Settings:
 
 
 class Proxy:
-    def __init__(self, settings: Settings, trust: Trust, session: aiohttp.ClientSession) -> None:
+    def __init__(self, settings: ProxySettings, trust: Trust, session: aiohttp.ClientSession) -> None:
         self.fleet = Fleet(
-            prefill=[Engine("prefill", url) for url in dict.fromkeys(settings.prefill)],
-            decode=[Engine("decode", url) for url in dict.fromkeys(settings.decode)],
+            prefill=[EngineInstance("prefill", url) for url in dict.fromkeys(settings.prefill)],
+            decode=[EngineInstance("decode", url) for url in dict.fromkeys(settings.decode)],
             session=session,
         )
-        self.callback = Callback(trust, settings.callback_host, settings.callback_port)
+        self.callback = CallbackServer(trust, settings.callback_host, settings.callback_port)
         self.open_requests = 0
         self.draining = False
         self._session = session
-        self._metrics = Metrics(self.fleet, self.callback)
+        self._metrics = ProxyMetrics(self.fleet, self.callback)
         self.app = web.Application(client_max_size=settings.max_body_mib * MIB)
         self.app.add_routes(
             [
@@ -107,7 +107,7 @@ class Proxy:
             raise ErrorReply.saying(400, f"The request's body cannot be read: {error}") from None
         if parsed.continues_a_response:
             return await ask_decode_engines(self.fleet, relay, parsed.decode_body(None))
-        await Exchange(self.fleet, self.callback, relay, parsed).run()
+        await RequestAttempts(self.fleet, self.callback, relay, parsed).run()
 
     async def _health(self, request: web.Request) -> web.Response:
         pools = {"prefill": self.fleet.prefill, "decode": self.fleet.decode}
@@ -120,7 +120,7 @@ class Proxy:
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings, trust: Trust) -> AsyncIterator[str]:
+async def running(settings: ProxySettings, trust: Trust) -> AsyncIterator[str]:
     """Serves while the block runs, and gives the proxy's URL. Open requests then get time to finish."""
     async with contextlib.AsyncExitStack() as stack:
         session = aiohttp.ClientSession(
@@ -152,7 +152,7 @@ async def running(settings: Settings, trust: Trust) -> AsyncIterator[str]:
             await asyncio.sleep(0.05)
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: ProxySettings) -> None:
     """Runs until SIGINT or SIGTERM. A second signal cuts the wait for open requests short."""
     trust = Trust.from_environment()
     if not trust.enabled:

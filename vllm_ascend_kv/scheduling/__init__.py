@@ -3,8 +3,8 @@
 import importlib.util
 import logging
 
+from vllm_ascend_kv.options.pausing import caps_from_environment
 from vllm_ascend_kv.scheduling import metrics
-from vllm_ascend_kv.scheduling.options import caps_from_environment
 
 logger = logging.getLogger("vllm.ascend_kv")
 

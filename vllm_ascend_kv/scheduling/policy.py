@@ -8,19 +8,13 @@ first later arrival has overtaken it, and those behind it then wait until it has
 """
 
 import math
-import sys
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from vllm_ascend_kv.options.pausing import Caps
+
 OVERDUE_TURNS = 16  # A request paused for this many turns gets one, even against higher priorities.
-
-
-@dataclass(frozen=True)
-class Caps:
-    requests: int = sys.maxsize
-    context: int = sys.maxsize
-    turn_steps: int = 8
 
 
 class Demand(NamedTuple):
@@ -31,7 +25,7 @@ class Demand(NamedTuple):
 
 
 @dataclass
-class Step:
+class StepBudget:
     """One step's share of the caps, as it fills."""
 
     caps: Caps
@@ -56,7 +50,7 @@ class Step:
         self.context += demand.context
 
 
-class Policy:
+class PausingPolicy:
     def __init__(self, caps: Caps) -> None:
         self.caps = caps
         self._steps = 0
@@ -66,7 +60,7 @@ class Policy:
         self._next_reservation = 0
         self._overtaken_at: dict[str, int] = {}
 
-    def plan(self, admitted: Mapping[str, Demand], waiting: Demand | None = None) -> Step:
+    def plan(self, admitted: Mapping[str, Demand], waiting: Demand | None = None) -> StepBudget:
         """Choose the requests to pause. Room is left for the next `waiting` request if it outranks some of them."""
         self._steps += 1
         self._line = [name for name in dict.fromkeys([*self._line, *admitted]) if name in admitted]
@@ -79,7 +73,7 @@ class Policy:
         if self._steps < self._next_reservation:
             waiting = None
 
-        step, reserved = Step(self.caps), None
+        step, reserved = StepBudget(self.caps), None
         for name, demand in sorted(demands.items(), key=lambda item: item[1].priority):
             if waiting and waiting.priority < demand.priority and not reserved and step.admits(waiting):
                 step.add(reserved := waiting)

@@ -11,10 +11,10 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_ascend_kv.config import OptionError
+from vllm_ascend_kv.options.parsing import OptionError
+from vllm_ascend_kv.options.pausing import required_caps
 from vllm_ascend_kv.scheduling.metrics import PauseCounters
-from vllm_ascend_kv.scheduling.options import required_caps
-from vllm_ascend_kv.scheduling.policy import Demand, Policy, Step
+from vllm_ascend_kv.scheduling.policy import Demand, PausingPolicy, StepBudget
 
 logger = logging.getLogger("vllm.ascend_kv")
 
@@ -43,14 +43,14 @@ class PausingScheduler(Scheduler):
 
     max_num_running_reqs = _AdmissionLimit()  # the one that vLLM 0.23 checks
     max_num_active_reqs = _AdmissionLimit()  # the one that vLLM 0.35 checks
-    _step: Step | None = None  # set during schedule()
+    _step: StepBudget | None = None  # set during schedule()
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "PausingScheduler":
         needs_async = cls is PausingScheduler and vllm_config.scheduler_config.async_scheduling
         return super().__new__(_AsyncPausingScheduler if needs_async else cls)
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        self._policy = Policy(required_caps(vllm_config.scheduler_config.max_num_seqs))
+        self._policy = PausingPolicy(required_caps(vllm_config.scheduler_config.max_num_seqs))
         super().__init__(vllm_config, *args, **kwargs)
         # In these modes vllm-ascend puts its own copy of schedule() under ours, and the copy ignores pauses or limits.
         if getattr(self, "_balance_enabled", False) or getattr(self, "_disable_preemption", False):
@@ -144,7 +144,7 @@ class PausingScheduler(Scheduler):
     def _next_to_displace(self, admitted: dict[str, Demand]) -> Demand | None:
         """The most urgent waiting request that could start if requests of lower priority made room for it."""
         lowest = max((demand.priority for demand in admitted.values()), default=-math.inf)
-        everyone = Step(self._policy.caps, len(admitted), sum(demand.context for demand in admitted.values()))
+        everyone = StepBudget(self._policy.caps, len(admitted), sum(demand.context for demand in admitted.values()))
         queued = heapq.merge(*(getattr(self, name, ()) for name in _QUEUES))
         for request in itertools.takewhile(lambda request: request.priority < lowest, queued):
             if not everyone.fits(demand := self._demand(request)) and self._is_ready(request):

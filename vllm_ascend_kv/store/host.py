@@ -8,12 +8,12 @@ import numpy as np
 
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Device
-from vllm_ascend_kv.memory.layout import Axis, Layout, View
-from vllm_ascend_kv.memory.plan import Plan, Region, Repeat
-from vllm_ascend_kv.store.jobs import Move
+from vllm_ascend_kv.memory.layout import Axis, Layout, TensorView
+from vllm_ascend_kv.memory.plan import Plan, Region, Repeat, strided_plan
+from vllm_ascend_kv.store.jobs import DeviceBlock
 
 
-class Part(NamedTuple):
+class SlotPart(NamedTuple):
     """One tensor's share of a slot. Its axes are kernel blocks, rows, heads and tiles, with the slot's strides."""
 
     offset: int
@@ -23,15 +23,7 @@ class Part(NamedTuple):
     saving: Plan  # From block 0 to a slot at address 0.
 
 
-def strided_plan(source: int, target: int, width: int, repeats: Iterable[Repeat]) -> Plan:
-    """One entry, whose innermost repeats become part of its run as far as both sides are contiguous."""
-    outer = [repeat for repeat in repeats if repeat.count > 1]
-    while outer and outer[-1].source_stride == outer[-1].target_stride == width:
-        width *= outer.pop().count
-    return Plan(np.array([source]), np.array([target]), np.array([width]), tuple(outer))
-
-
-def _part(view: View, block_size: int, offset: int) -> Part:
+def _part(view: TensorView, block_size: int, offset: int) -> SlotPart:
     axes = (Axis(block_size // view.tokens, view.block_stride), view.rows, view.heads, view.tiles)
     outermost_first = sorted(range(len(axes)), key=lambda axis: -axes[axis].stride)
     dense = {
@@ -41,14 +33,14 @@ def _part(view: View, block_size: int, offset: int) -> Part:
     repeats = (Repeat(axes[axis].count, axes[axis].stride, dense[axis]) for axis in outermost_first)
     saving = strided_plan(view.address, offset, view.width, repeats)
     in_slot = tuple(Axis(axis.count, dense[position]) for position, axis in enumerate(axes))
-    return Part(offset, in_slot, view.width, axes[0].count * view.block_stride, saving)
+    return SlotPart(offset, in_slot, view.width, axes[0].count * view.block_stride, saving)
 
 
 class HostTier:
     def __init__(
         self, layout: Layout, device: Device, regions: Sequence[Region], tensors: Sequence[Any], nbytes: int
     ) -> None:
-        self.parts: dict[str, list[Part]] = {}
+        self.parts: dict[str, list[SlotPart]] = {}
         self._groups = {layer.name: layer.group for layer in layout.layers}
         self._group_bytes = [0] * len(layout.groups)
         for layer in layout.layers:
@@ -67,16 +59,16 @@ class HostTier:
     def address(self, slot: Any) -> Any:
         return self.memory.region.start + slot * self.slot_bytes
 
-    def nbytes(self, moves: Sequence[Move]) -> int:
+    def nbytes(self, moves: Sequence[DeviceBlock]) -> int:
         return sum(self._group_bytes[move.group] for move in moves)
 
-    def save(self, moves: Sequence[Move], layers: Iterable[str]) -> None:
+    def save(self, moves: Sequence[DeviceBlock], layers: Iterable[str]) -> None:
         self._copier.copy(self._saving(moves, layers))
 
-    def load(self, moves: Sequence[Move], layers: Iterable[str]) -> None:
+    def load(self, moves: Sequence[DeviceBlock], layers: Iterable[str]) -> None:
         self._copier.copy([plan.reversed() for plan in self._saving(moves, layers)])
 
-    def _saving(self, moves: Sequence[Move], layers: Iterable[str]) -> list[Plan]:
+    def _saving(self, moves: Sequence[DeviceBlock], layers: Iterable[str]) -> list[Plan]:
         groups, blocks, slots = np.array(moves, np.int64).reshape(-1, 3).T
         by_group = {group: (blocks[groups == group], self.address(slots[groups == group])) for group in set(groups)}
         plans = []

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_ascend_kv.store.keys import Key
+from vllm_ascend_kv.store.keys import BlockKey
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    key: Key
+    key: BlockKey
     slot: int
     parent: "Entry | None" = None  # The block before it, which stays as long as this one does.
     children: int = 0
@@ -26,7 +26,7 @@ class HostIndex:
     def __init__(self, capacity: int, on_evict: Callable[[Entry], None] = lambda entry: None) -> None:
         self.capacity = capacity
         self.held = 0
-        self._entries: dict[Key, Entry] = {}
+        self._entries: dict[BlockKey, Entry] = {}
         self._by_age: OrderedDict[Entry, None] = OrderedDict()  # Lacks those that eviction has had to pass over.
         self._free = list(reversed(range(capacity)))
         self._on_evict = on_evict
@@ -34,10 +34,10 @@ class HostIndex:
     def __len__(self) -> int:
         return self.capacity - len(self._free)
 
-    def get(self, key: Key) -> Entry | None:
+    def get(self, key: BlockKey) -> Entry | None:
         return self._entries.get(key)
 
-    def hold(self, key: Key, parent: Entry | None = None) -> Entry | None:
+    def hold(self, key: BlockKey, parent: Entry | None = None) -> Entry | None:
         """Keep the key's entry until `release`. A new one is `filling`. None means that the tier is full.
 
         The caller must hold `parent`.

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_ascend_kv.store.keys import Key
+from vllm_ascend_kv.store.keys import BlockKey
 
 # For each section of a cache group, where its layers are cut into objects: 0, ..., the number of layers.
 Cuts = tuple[tuple[int, ...], ...]
 
 
-class Move(NamedTuple):
+class DeviceBlock(NamedTuple):
     """One block on the device and its slot in the host tier."""
 
     group: int
@@ -17,32 +17,32 @@ class Move(NamedTuple):
     slot: int
 
 
-class Item(NamedTuple):
+class PoolBlock(NamedTuple):
     """One block in the pool and its slot in the host tier."""
 
-    key: Key
+    key: BlockKey
     slot: int
     cuts: Cuts
 
 
 @dataclass(frozen=True)
-class Copy:
+class CopyJob:
     """Between the device and the host tier. It cannot fail."""
 
     job: int
-    moves: list[Move]
+    moves: list[DeviceBlock]
     request_id: str = ""  # Set if vLLM waits for `finished_recving`.
 
 
 @dataclass(frozen=True)
-class Transfer:
+class PoolJob:
     """Between the host tier and the pool. Any of its items may fail."""
 
     job: int
-    items: list[Item]
+    items: list[PoolBlock]
 
 
-class Report(NamedTuple):
+class JobReport(NamedTuple):
     """Every worker sends one for every job, once it has stopped touching the job's memory."""
 
     job: int

@@ -12,7 +12,7 @@ from vllm_ascend_kv.identity.prompts import Media
 DIGEST_BYTES = 16
 
 
-class Key(NamedTuple):
+class BlockKey(NamedTuple):
     group: int
     digest: bytes
 
@@ -21,14 +21,14 @@ def canonical(value: object) -> bytes:
     return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
-class Prefixes:
+class PrefixKeys:
     """The keys of one request's full blocks in one cache group.
 
     A draft layer's KV depends on the next `lookahead` tokens as well, so a block has a key only once they are known.
     """
 
     def __init__(self, group: int, block_size: int, lookahead: int, scope: object, media: Sequence[Media] = ()) -> None:
-        self.keys: list[Key] = []
+        self.keys: list[BlockKey] = []
         self._group, self._block_size, self._lookahead = group, block_size, lookahead
         self._media = sorted(media, reverse=True)
         self._hash = hashlib.sha256(hashlib.sha256(canonical(scope)).digest())
@@ -49,4 +49,4 @@ class Prefixes:
                 new[self._hashed_tokens - first : end - first].tobytes() + (canonical(media) if media else b"[]")
             )
             self._hashed_tokens = end
-            self.keys.append(Key(self._group, self._hash.digest()[:DIGEST_BYTES]))
+            self.keys.append(BlockKey(self._group, self._hash.digest()[:DIGEST_BYTES]))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from vllm_ascend_kv.store.index import Entry, HostIndex
-from vllm_ascend_kv.store.jobs import Report
+from vllm_ascend_kv.store.jobs import JobReport
 
 
 @dataclass
@@ -16,7 +16,7 @@ class _Job:
     failed_slots: set[int] = field(default_factory=set)
 
 
-class Ledger:
+class JobLedger:
     def __init__(self, index: HostIndex, workers: int) -> None:
         self._index, self._workers = index, workers
         self._jobs: dict[int, _Job] = {}
@@ -32,7 +32,7 @@ class Ledger:
         self._jobs[number] = _Job(entries, then, self._workers)
         return number
 
-    def receive(self, reports: Iterable[Report]) -> None:
+    def receive(self, reports: Iterable[JobReport]) -> None:
         for number, failed_slots in reports:
             job = self._jobs[number]
             job.failed_slots |= failed_slots

@@ -1,1 +1,1 @@
-"""Moves bytes and control messages between processes."""
+"""Moves KV bytes between workers. `mover` is the way in, and `backends` has each vendor's library."""

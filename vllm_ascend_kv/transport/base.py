@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_ascend_kv.config import HandoffOptions
-from vllm_ascend_kv.lanes import Lane
+from vllm_ascend_kv.control.trust import Trust
+from vllm_ascend_kv.memory.cutting import RunBatch
 from vllm_ascend_kv.memory.device import Buffer, Device
 from vllm_ascend_kv.memory.layout import Layout
 from vllm_ascend_kv.memory.plan import Plan, Region
-from vllm_ascend_kv.transport.cutting import Batch
+from vllm_ascend_kv.options.connectors import HandoffOptions
+from vllm_ascend_kv.threads import DaemonExecutor
 from vllm_ascend_kv.transport.messages import Endpoint
-from vllm_ascend_kv.trust import Trust
 
 # Says whether a transfer has ended, or raises if it failed. Neither happens while a byte can still land.
 Poll = Callable[[], bool]
@@ -29,7 +29,7 @@ class ReadError(Exception):
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerResources:
     """The worker that a transport serves."""
 
     options: HandoffOptions
@@ -51,12 +51,12 @@ class Link(ABC):
         """Which entries of a plan without repeats are better read from cache to cache than through staging."""
         return np.zeros(len(plan), np.bool_)
 
-    def batches(self, plan: Plan) -> Iterator[Batch]:
+    def batches(self, plan: Plan) -> Iterator[RunBatch]:
         """Cut entries that are read directly into transfers."""
         return iter(())
 
     @abstractmethod
-    def start(self, batch: Batch) -> Poll:
+    def start(self, batch: RunBatch) -> Poll:
         """Begin to read one of `batches`, or one staging slot into another. Does not block."""
 
     def close(self) -> None:  # noqa: B027
@@ -84,23 +84,23 @@ class BlockingLink(Link):
     """For libraries whose reads block. They run on a thread of the link's own, so that unpacking overlaps them."""
 
     def __init__(self, device: Device, wake: Callable[[], None]) -> None:
-        self._worker = Lane("link", enter=device.enter_thread, quiet=True)
+        self._worker = DaemonExecutor("link", enter=device.enter_thread, quiet=True)
         self._wake = wake
         self._failure: Exception | None = None
 
     @abstractmethod
-    def read(self, batch: Batch) -> None:
+    def read(self, batch: RunBatch) -> None:
         """Return or raise only when no byte can still land."""
 
     def disconnect(self) -> None:
         """Runs on the link's thread, last."""
 
-    def start(self, batch: Batch) -> Poll:
+    def start(self, batch: RunBatch) -> Poll:
         future = self._worker.submit(lambda: self._read_unless_failed(batch))
         future.add_done_callback(lambda _: self._wake())
         return lambda: future.done() and future.result()
 
-    def _read_unless_failed(self, batch: Batch) -> bool:
+    def _read_unless_failed(self, batch: RunBatch) -> bool:
         if self._failure is not None:  # Or the timeouts of the queued transfers would add up.
             raise self._failure
         try:

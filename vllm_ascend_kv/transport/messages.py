@@ -6,14 +6,14 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from vllm_ascend_kv.control.addresses import split_address
+from vllm_ascend_kv.control.channel import Peer
+from vllm_ascend_kv.control.messages import Message, Number, Text
 from vllm_ascend_kv.memory.layout import Address, Count
 from vllm_ascend_kv.memory.plan import Plan, Repeat
-from vllm_ascend_kv.transport.channel import Peer, split_address
 
 MAX_CHUNK_ENTRIES = 1 << 14
 
-Number = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
-Text = Annotated[str, msgspec.Meta(max_length=256)]
 _Column = Annotated[bytes, msgspec.Meta(max_length=8 * MAX_CHUNK_ENTRIES)]
 _Stride = Annotated[int, msgspec.Meta(ge=-(1 << 40), le=1 << 40)]
 
@@ -31,19 +31,15 @@ class Endpoint(msgspec.Struct, frozen=True):
         split_address(self.address)
 
 
-class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    pass
-
-
-class Hello(_Message, frozen=True):
+class Probe(Message, frozen=True, tag="Hello"):
     """Comes before any call into a transport, some of which stall for a minute on a frozen peer."""
 
 
-class Welcome(_Message, frozen=True):
+class ProbeReply(Message, frozen=True, tag="Welcome"):
     serves: bool
 
 
-class Fetch(_Message, frozen=True):
+class Fetch(Message, frozen=True):
     """Pack these runs into a slot. Repeating it renews the slot's lease."""
 
     chunk: Number
@@ -70,37 +66,37 @@ class Fetch(_Message, frozen=True):
         return Plan(source, source, length, tuple(Repeat(count, stride, stride) for count, stride in self.repeats))
 
 
-class Queued(_Message, frozen=True):
+class Queued(Message, frozen=True):
     """The chunk waits for a slot."""
 
     chunk: Number
 
 
-class Packed(_Message, frozen=True):
+class Packed(Message, frozen=True):
     chunk: Number
     lease: Number  # Never used twice, and never 0.
     address: Address
     checksum: int | None
 
 
-class Refused(_Message, frozen=True):
+class Refused(Message, frozen=True):
     chunk: Number
     reason: Text
 
 
-class Free(_Message, frozen=True):
+class Free(Message, frozen=True):
     """The reader has read the slot under `lease`, or with 0 has given up."""
 
     chunk: Number
     lease: Number
 
 
-class Freed(_Message, frozen=True):
+class Freed(Message, frozen=True):
     """`lease` held the chunk until it was freed. It is 0 if the slot had been reclaimed."""
 
     chunk: Number
     lease: Number
 
 
-Request = Hello | Fetch | Free
-Answer = Welcome | Queued | Packed | Refused | Freed
+ReaderMessage = Probe | Fetch | Free
+ServerMessage = ProbeReply | Queued | Packed | Refused | Freed

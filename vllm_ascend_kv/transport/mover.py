@@ -7,20 +7,19 @@ from functools import partial
 
 from torch import Tensor
 
-from vllm_ascend_kv.config import HandoffOptions
-from vllm_ascend_kv.lanes import Lane
-from vllm_ascend_kv.memory.device import Device, Event
+from vllm_ascend_kv.control.channel import Channel, OtherVersion, Peer
+from vllm_ascend_kv.control.trust import Trust
+from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.layout import Layout
 from vllm_ascend_kv.memory.plan import Plan, Region
-from vllm_ascend_kv.transport.base import ReadError, Site, Transport
-from vllm_ascend_kv.transport.channel import Channel, OtherVersion, Peer
-from vllm_ascend_kv.transport.messages import Answer, Endpoint, Fetch, Free, Hello, Request, Welcome
-from vllm_ascend_kv.transport.reader import Read, Reader
-from vllm_ascend_kv.transport.server import Server
+from vllm_ascend_kv.options.connectors import HandoffOptions
+from vllm_ascend_kv.transport.base import ReadError, Transport, WorkerResources
+from vllm_ascend_kv.transport.messages import Endpoint, Fetch, Free, Probe, ProbeReply, ReaderMessage, ServerMessage
+from vllm_ascend_kv.transport.reader import PeerReader, PendingRead
+from vllm_ascend_kv.transport.server import StagingServer
 from vllm_ascend_kv.transport.staging import Staging
-from vllm_ascend_kv.trust import Trust
 
-__all__ = ["Endpoint", "Mover", "Read", "ReadError"]
+__all__ = ["Endpoint", "Mover", "PendingRead", "ReadError"]
 
 MAX_LINKS = 256
 CLOSE_SECONDS = 30.0
@@ -45,10 +44,10 @@ class Mover:
         self._serves, self._reads = serves, reads
         self._tensors = list(tensors)  # Registered memory must outlive its registration.
         self._staging = Staging(options.staging_size, device, regions, tensors, both=serves and reads)
-        self._site = Site(options, host, trust, device, list(regions), self._staging.buffer, layout)
-        self._channel = Channel(Request | Answer, host, options.port_range(), trust)
+        self._site = WorkerResources(options, host, trust, device, list(regions), self._staging.buffer, layout)
+        self._channel = Channel(ReaderMessage | ServerMessage, host, options.port_range(), trust)
         try:
-            module = importlib.import_module(f"vllm_ascend_kv.transport.{options.transport}")
+            module = importlib.import_module(f"vllm_ascend_kv.transport.backends.{options.transport}")
             self._transport: Transport = module.open_transport(self._site)
         except BaseException:
             self._channel.close()
@@ -60,9 +59,8 @@ class Mover:
             self._staging.slot_bytes,
             self._transport.details,
         )
-        self._server = Server(self._staging, options.lease_seconds, self._channel.send)
-        self._events = Lane("events", enter=device.enter_thread, quiet=True)
-        self._readers: dict[Peer, Reader] = {}
+        self._server = StagingServer(self._staging, options.lease_seconds, self._channel.send)
+        self._readers: dict[Peer, PeerReader] = {}
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._closed = self._device_entered = False
@@ -73,22 +71,19 @@ class Mover:
         peer: Endpoint,
         plans: Sequence[Plan],
         done: Callable[[ReadError | None], None],
-        after: Event | None = None,
-    ) -> Read:
-        """Copy from the peer's addresses to ours, once `after` has completed. Never blocks or raises.
+    ) -> PendingRead:
+        """Copy from the peer's addresses to ours. Never blocks or raises.
 
         `done` is called once, on one of the mover's threads, and only when no byte can still land in the targets.
         """
-        read = Read(plans, done)
+        read = PendingRead(plans, done)
         with self._lock:
             read.error = self._objection(peer)
             if read.error is not None:
                 threading.Thread(target=read.report, name="kv-refusal", daemon=True).start()
                 return read
             reader = read.reader = self._readers.get(peer.control) or self._start_reader(peer)
-            reader.post(partial(reader.add, read, after is None))
-            if after is not None:
-                self._events.submit(partial(_allow_after, after, reader, read))
+            reader.post(partial(reader.add, read))
         return read
 
     def close(self) -> None:
@@ -102,7 +97,6 @@ class Mover:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(CLOSE_SECONDS)
-        self._events.close(wait_seconds=0)
         self._channel.close()
         self._transport.close()
 
@@ -117,16 +111,16 @@ class Mover:
             return ReadError("transport", f"this worker already reads from {MAX_LINKS} peers")
         return None
 
-    def _start_reader(self, peer: Endpoint) -> Reader:
+    def _start_reader(self, peer: Endpoint) -> PeerReader:
         send = partial(self._channel.send, peer.control)
-        reader = Reader(peer, self._site, self._transport, self._staging, send, self._retire)
+        reader = PeerReader(peer, self._site, self._transport, self._staging, send, self._retire)
         thread = threading.Thread(target=reader.run, name="kv-reader", daemon=True)
         thread.start()
         self._readers[peer.control] = reader
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         return reader
 
-    def _retire(self, reader: Reader, only_if_idle: bool) -> bool:
+    def _retire(self, reader: PeerReader, only_if_idle: bool) -> bool:
         with self._lock:
             if only_if_idle and reader.has_mail:
                 return False
@@ -134,10 +128,10 @@ class Mover:
                 del self._readers[reader.peer.control]
             return True
 
-    def _on_message(self, sender: Peer, message: Request | Answer | OtherVersion) -> None:
-        if isinstance(message, Hello):
+    def _on_message(self, sender: Peer, message: ReaderMessage | ServerMessage | OtherVersion) -> None:
+        if isinstance(message, Probe):
             self._transport.expect_reader()
-            self._channel.send(sender, Welcome(self._serves))
+            self._channel.send(sender, ProbeReply(self._serves))
         elif isinstance(message, Fetch):
             if self._serves:
                 self._server.fetch(sender, message)
@@ -155,12 +149,3 @@ class Mover:
             self._site.device.enter_thread()
             self._device_entered = True
         self._server.expire()
-
-
-def _allow_after(event: Event, reader: Reader, read: Read) -> None:
-    try:
-        event.synchronize()
-    except Exception as error:
-        reader.post(partial(reader.fail, read, ReadError("device", f"waiting for the device failed: {error}")))
-    else:
-        reader.post(partial(reader.allow, read))

@@ -10,22 +10,22 @@ from dataclasses import dataclass
 from functools import partial
 from queue import Empty, Queue
 
-from vllm_ascend_kv.lanes import Lane
+from vllm_ascend_kv.memory.cutting import RunBatch, cut, joined
 from vllm_ascend_kv.memory.plan import Plan
-from vllm_ascend_kv.transport.base import Link, Poll, ReadError, Site, Transport
-from vllm_ascend_kv.transport.cutting import Batch, cut, joined
+from vllm_ascend_kv.threads import DaemonExecutor
+from vllm_ascend_kv.transport.base import Link, Poll, ReadError, Transport, WorkerResources
 from vllm_ascend_kv.transport.messages import (
     MAX_CHUNK_ENTRIES,
-    Answer,
     Endpoint,
     Fetch,
     Free,
     Freed,
-    Hello,
     Packed,
+    Probe,
+    ProbeReply,
+    ReaderMessage,
     Refused,
-    Request,
-    Welcome,
+    ServerMessage,
 )
 from vllm_ascend_kv.transport.staging import SLOTS_PER_PEER, Staging
 
@@ -39,14 +39,14 @@ MIN_POLL_SECONDS, MAX_POLL_SECONDS = 100e-6, 5e-3
 _chunk_numbers = itertools.count()
 
 
-class Read:
+class PendingRead:
     """One call of `Mover.read`. Only `cancel` is for the caller."""
 
     def __init__(self, plans: Sequence[Plan], done: Callable[[ReadError | None], None]) -> None:
         self.plans, self.done = list(plans), done
-        self.reader: Reader | None = None
-        self.pieces: Iterator[Batch | Plan] = iter(())  # A batch is read directly, a plan through staging.
-        self.next_piece: Batch | Plan | None = None
+        self.reader: PeerReader | None = None
+        self.pieces: Iterator[RunBatch | Plan] = iter(())  # A batch is read directly, a plan through staging.
+        self.next_piece: RunBatch | Plan | None = None
         self.chunks = 0  # Asked for, and not yet confirmed.
         self.landing = 0  # Transfers that write straight into the targets.
         self.error: ReadError | None = None
@@ -65,10 +65,10 @@ class Read:
 
 
 @dataclass(slots=True, eq=False)
-class _Chunk:
+class _StagedChunk:
     """Fetched, then packed by the peer, read into a slot of ours, unpacked, freed, and confirmed by the peer."""
 
-    read: Read
+    read: PendingRead
     plan: Plan
     request: Fetch | Free  # The latest, to be repeated.
     sent: float
@@ -76,17 +76,17 @@ class _Chunk:
     slot: int = 0
 
 
-class Reader:
+class PeerReader:
     """Serves its reads in turn, a piece at a time. Other threads may only `post`."""
 
     def __init__(
         self,
         peer: Endpoint,
-        site: Site,
+        site: WorkerResources,
         transport: Transport,
         staging: Staging,
-        send: Callable[[Request], None],
-        retire: Callable[["Reader", bool], bool],
+        send: Callable[[ReaderMessage], None],
+        retire: Callable[["PeerReader", bool], bool],
     ) -> None:
         self.peer, self._site, self._transport, self._staging = peer, site, transport, staging
         self._send, self._retire = send, retire
@@ -96,13 +96,15 @@ class Reader:
         self._connecting: Future[Link] | None = None
         self._link: Link | None = None
         self._failure: ReadError | None = None
-        self._reads: set[Read] = set()
-        self._turns: deque[Read] = deque()
-        self._unfetched: deque[Read] = deque()  # Their turn has come, but their next piece needs a slot of the peer's.
-        self._chunks: dict[int, _Chunk] = {}
+        self._reads: set[PendingRead] = set()
+        self._turns: deque[PendingRead] = deque()
+        self._unfetched: deque[PendingRead] = (
+            deque()
+        )  # Their turn has come, but their next piece needs a slot of the peer's.
+        self._chunks: dict[int, _StagedChunk] = {}
         self._fetching = 0
-        self._packed: deque[_Chunk] = deque()
-        self._transfers: deque[tuple[Poll, Read | _Chunk]] = deque()
+        self._packed: deque[_StagedChunk] = deque()
+        self._transfers: deque[tuple[Poll, PendingRead | _StagedChunk]] = deque()
         self._unanswered_rounds = 0
         self._repeat_seconds = min(REPEAT_SECONDS, site.options.lease_seconds / 4)
         self._next_round = self._progressed = time.monotonic()
@@ -121,20 +123,15 @@ class Reader:
     def has_mail(self) -> bool:
         return not self._inbox.empty()
 
-    def add(self, read: Read, allowed: bool) -> None:
+    def add(self, read: PendingRead) -> None:
         self._reads.add(read)
         if self._failure is not None:
             self.fail(read, self._failure)
-        elif allowed:
-            self.allow(read)
-
-    def allow(self, read: Read) -> None:
-        """The targets may be written from now on."""
-        if read in self._reads and read.error is None:
+        else:
             read.pieces = self._pieces(read.plans)
             self._turns.append(read)
 
-    def fail(self, read: Read, error: ReadError) -> None:
+    def fail(self, read: PendingRead, error: ReadError) -> None:
         if read not in self._reads or read.error is not None:
             return
         read.error = error
@@ -156,8 +153,8 @@ class Reader:
         for read in list(self._reads):
             self.fail(read, error)
 
-    def receive(self, answer: Answer) -> None:
-        if isinstance(answer, Welcome):
+    def receive(self, answer: ServerMessage) -> None:
+        if isinstance(answer, ProbeReply):
             return self._connect(answer)
         self._unanswered_rounds = 0
         chunk = self._chunks.get(answer.chunk)
@@ -197,10 +194,12 @@ class Reader:
 
     def _repeat(self, now: float) -> None:
         """Silence is counted in rounds, so that a pause of this process is not held against the peer."""
-        overdue: list[Request] = [c.request for c in self._chunks.values() if c.sent <= now - self._repeat_seconds]
+        overdue: list[ReaderMessage] = [
+            c.request for c in self._chunks.values() if c.sent <= now - self._repeat_seconds
+        ]
         limit = self._site.options.lease_seconds
         if self._connecting is None:
-            overdue.append(Hello())
+            overdue.append(Probe())
         elif self._link is None:
             limit = CONNECT_SECONDS
         elif not overdue:
@@ -211,12 +210,12 @@ class Reader:
         for request in overdue:
             self._send(request)
 
-    def _connect(self, welcome: Welcome) -> None:
+    def _connect(self, welcome: ProbeReply) -> None:
         if not welcome.serves:
             raise ReadError("incompatible", f"{self.peer.control.address} does not serve KV")
         if self._connecting is None and self._failure is None:
             self._unanswered_rounds = 0
-            worker = Lane("connect", enter=self._site.device.enter_thread, quiet=True)
+            worker = DaemonExecutor("connect", enter=self._site.device.enter_thread, quiet=True)
             self._connecting = worker.submit(lambda: self._transport.connect(self.peer, lambda: self.post(_nothing)))
             self._connecting.add_done_callback(lambda link: self.post(partial(self._connected, link)))
             worker.close(wait_seconds=0)
@@ -224,7 +223,7 @@ class Reader:
     def _connected(self, link: "Future[Link]") -> None:
         self._link, self._unanswered_rounds = link.result(), 0
 
-    def _pieces(self, plans: list[Plan]) -> Iterator[Batch | Plan]:
+    def _pieces(self, plans: list[Plan]) -> Iterator[RunBatch | Plan]:
         assert self._link is not None
         plans = joined(plans)
         for plan in plans:
@@ -250,7 +249,7 @@ class Reader:
             chunk = self._packed.popleft()
             assert chunk.packed is not None
             chunk.slot = slot
-            self._start(link, Batch([chunk.packed.address], [slot], [chunk.plan.nbytes]), chunk)
+            self._start(link, RunBatch([chunk.packed.address], [slot], [chunk.plan.nbytes]), chunk)
         while True:
             if self._unfetched and self._fetching < SLOTS_PER_PEER:
                 self._fetch(read := self._unfetched.popleft())
@@ -258,7 +257,7 @@ class Reader:
                 read = self._turns.popleft()
                 if read.next_piece is None and not self._advance(read):
                     continue
-                if not isinstance(read.next_piece, Batch):
+                if not isinstance(read.next_piece, RunBatch):
                     self._unfetched.append(read)
                     continue
                 read.landing += 1
@@ -271,7 +270,7 @@ class Reader:
     def _take_slot(self) -> int | None:
         return self._staging.incoming.take(self.peer.control)
 
-    def _advance(self, read: Read) -> bool:
+    def _advance(self, read: PendingRead) -> bool:
         try:
             read.next_piece = next(read.pieces, None)
         except (ValueError, TypeError) as error:
@@ -280,7 +279,7 @@ class Reader:
         self._settle(read)
         return read.next_piece is not None
 
-    def _start(self, link: Link, batch: Batch, owner: Read | _Chunk) -> None:
+    def _start(self, link: Link, batch: RunBatch, owner: PendingRead | _StagedChunk) -> None:
         self._progressed = time.monotonic()
         try:
             poll = link.start(batch)
@@ -288,11 +287,11 @@ class Reader:
             poll = partial(_raise, error)
         self._transfers.append((poll, owner))
 
-    def _fetch(self, read: Read) -> None:
+    def _fetch(self, read: PendingRead) -> None:
         plan = read.next_piece
         assert isinstance(plan, Plan)
         fetch = Fetch.of(next(_chunk_numbers), plan, self._site.options.verify)
-        self._chunks[fetch.chunk] = _Chunk(read, plan, fetch, time.monotonic())
+        self._chunks[fetch.chunk] = _StagedChunk(read, plan, fetch, time.monotonic())
         self._fetching += 1
         read.chunks += 1
         self._send(fetch)
@@ -306,7 +305,7 @@ class Reader:
             self.stop(ReadError("transport", f"reading from {self.peer.address} failed: {error}"))
         self._transfers.popleft()
         self._progressed = time.monotonic()
-        if isinstance(owner, Read):
+        if isinstance(owner, PendingRead):
             owner.landing -= 1
             self._settle(owner)
         else:
@@ -315,7 +314,7 @@ class Reader:
             self._staging.incoming.give_back(self.peer.control, owner.slot)
         return True
 
-    def _unpack(self, chunk: _Chunk) -> None:
+    def _unpack(self, chunk: _StagedChunk) -> None:
         assert chunk.packed is not None
         chunk.request, chunk.sent = Free(chunk.packed.chunk, chunk.packed.lease), time.monotonic()
         self._fetching -= 1
@@ -328,7 +327,7 @@ class Reader:
         except Exception as error:
             self.fail(chunk.read, ReadError("device", f"unpacking failed: {error}"))
 
-    def _settle(self, read: Read) -> None:
+    def _settle(self, read: PendingRead) -> None:
         """A failed read does not wait for its chunks: they land in slots, and are never unpacked."""
         ended = read.error is not None or (read.next_piece is None and not read.chunks)
         if ended and not read.landing and read in self._reads:

@@ -7,9 +7,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from vllm_ascend_kv.control.channel import Peer
 from vllm_ascend_kv.memory.plan import Plan
-from vllm_ascend_kv.transport.channel import Peer
-from vllm_ascend_kv.transport.messages import Answer, Fetch, Free, Freed, Packed, Queued, Refused
+from vllm_ascend_kv.transport.messages import Fetch, Free, Freed, Packed, Queued, Refused, ServerMessage
 from vllm_ascend_kv.transport.staging import Staging
 
 logger = logging.getLogger("vllm.ascend_kv")
@@ -22,31 +22,31 @@ _Key = tuple[Peer, int]
 
 
 @dataclass(slots=True)
-class _Waiting:
+class _QueuedChunk:
     plan: Plan
     verify: bool
     expiry: float
 
 
 @dataclass(slots=True)
-class _Held:
+class _PackedChunk:
     packed: Packed
     expiry: float
 
 
-class Server:
+class StagingServer:
     """Runs on the channel's thread alone. One message costs at most one slot's worth of copying for each free slot."""
 
     def __init__(
         self,
         staging: Staging,
         lease_seconds: float,
-        send: Callable[[Peer, Answer], None],
+        send: Callable[[Peer, ServerMessage], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._staging, self._lease_seconds, self._send, self._clock = staging, lease_seconds, send, clock
-        self._waiting: dict[_Key, _Waiting] = {}
-        self._held: dict[_Key, _Held] = {}
+        self._waiting: dict[_Key, _QueuedChunk] = {}
+        self._held: dict[_Key, _PackedChunk] = {}
         self._ended: OrderedDict[_Key, int] = OrderedDict()  # To answer repeated and late messages alike.
         self._leases = itertools.count(1)
 
@@ -66,7 +66,7 @@ class Server:
                 self._staging.check_sources(plan)
             except ValueError as error:
                 return self._send(peer, Refused(fetch.chunk, str(error)[:256]))
-            waiting = _Waiting(plan, fetch.verify, expiry)
+            waiting = _QueuedChunk(plan, fetch.verify, expiry)
             if not self._pack(key, waiting):
                 if self._has_room(peer):
                     self._waiting[key] = waiting
@@ -104,7 +104,7 @@ class Server:
             if self._pack(key, waiting):
                 del self._waiting[key]
 
-    def _pack(self, key: _Key, waiting: _Waiting) -> bool:
+    def _pack(self, key: _Key, waiting: _QueuedChunk) -> bool:
         """Return whether the chunk was answered."""
         (peer, chunk), slots, copier = key, self._staging.outgoing, self._staging.copier
         if (address := slots.take(peer)) is None:
@@ -118,6 +118,6 @@ class Server:
             self._send(peer, Refused(chunk, str(error)[:256]))
         else:
             packed = Packed(chunk, next(self._leases), address, checksum)
-            self._held[key] = _Held(packed, self._clock() + self._lease_seconds)
+            self._held[key] = _PackedChunk(packed, self._clock() + self._lease_seconds)
             self._send(peer, packed)
         return True

@@ -1,6 +1,5 @@
 """What every transport must do, against a peer in another process."""
 
-import threading
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -8,7 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from tests.support.movers import (
+from tests.support.transport.movers import (
     CACHE,
     PAGE,
     PATIENCE,
@@ -21,9 +20,9 @@ from tests.support.movers import (
     shuffled,
     unreliable_channels,
 )
+from vllm_ascend_kv.control.channel import Peer
 from vllm_ascend_kv.memory.plan import Plan, Repeat
-from vllm_ascend_kv.transport import mooncake
-from vllm_ascend_kv.transport.channel import Peer
+from vllm_ascend_kv.transport.backends import mooncake
 
 MIB = 1 << 20
 
@@ -95,21 +94,6 @@ def test_a_small_read_overtakes_a_huge_one(new_side, peer):
             read.add_done_callback(lambda _, name=name: order.append(name))
         eventually(lambda: len(order) == 2)
         assert order == ["small", "huge"]
-
-
-def test_nothing_is_written_before_the_event(new_side, peer):
-    gate, held, free = threading.Event(), [shuffled(PAGE, MIB)], [shuffled(PAGE, MIB, at=MIB)]
-    with new_side() as side:
-        waiting = side.read(peer, held, after=SimpleNamespace(synchronize=gate.wait))
-        cancelled = side.read(peer, [shuffled(PAGE, MIB, at=2 * MIB)], after=SimpleNamespace(synchronize=gate.wait))
-        cancelled.read.cancel()
-        assert cancelled.result(PATIENCE).cause == "cancelled"
-        assert side.read(peer, free).result(PATIENCE) is None
-        assert side.holds(peer, free) and not waiting.done()
-        gate.set()
-        assert waiting.result(PATIENCE) is None
-        assert side.read(peer, free).result(PATIENCE) is None
-        assert side.holds(peer, held + free)
 
 
 @pytest.mark.parametrize("run_bytes", [4096, MIB])

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.support.movers import CACHE, PATIENCE, SETUPS, PeerProcess, Side, device_for, eventually, shuffled
+from tests.support.transport.movers import CACHE, PATIENCE, SETUPS, PeerProcess, Side, device_for, eventually, shuffled
 from vllm_ascend_kv.transport.staging import SLOTS_PER_PEER
 
 MIB = 1 << 20

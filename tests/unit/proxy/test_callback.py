@@ -5,11 +5,11 @@ import msgspec
 import pytest
 from aiohttp import web
 
-from tests.support.stub_deployment import deployment, hang, in_event_loop, refuse, until
-from tests.support.stub_engine import digest_of
-from vllm_ascend_kv.handoff.tickets import Pairing
+from harness.serving.stub_engine import digest_of
+from tests.support.routers.stub_deployment import deployment, hang, in_event_loop, refuse, until
+from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.proxy import callback, pairing
-from vllm_ascend_kv.trust import Trust
+from vllm_ascend_kv.rendezvous.tickets import Pairing
 
 
 async def idle(engine, call):

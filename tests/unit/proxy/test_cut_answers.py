@@ -5,10 +5,10 @@ import json
 import pytest
 from aiohttp import web
 
-from tests.support.stub_deployment import deployment, documents, in_event_loop, refuse
-from tests.support.stub_engine import DONE, event, metrics_of
+from harness.serving.stub_engine import DONE, event, metrics_of
+from tests.support.routers.stub_deployment import deployment, documents, in_event_loop, refuse
 from vllm_ascend_kv.engine_info import EngineInfo
-from vllm_ascend_kv.proxy.exchange import MAX_FRUITLESS_CUTS
+from vllm_ascend_kv.proxy.attempts import MAX_FRUITLESS_CUTS
 
 METRICS = [
     metrics_of(EngineInfo("handoff", "kv_producer")),

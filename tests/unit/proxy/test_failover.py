@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from tests.support.stub_deployment import deployment, documents, hang, in_event_loop, refuse, until
-from tests.support.stub_engine import DONE, StubEngine, event
+from harness.serving.stub_engine import DONE, StubEngine, event
+from tests.support.routers.stub_deployment import deployment, documents, hang, in_event_loop, refuse, until
 from vllm_ascend_kv.proxy import health, pairing
 
 TOKEN = event({"choices": [{"text": "a"}]})

@@ -4,8 +4,8 @@ import json
 import pytest
 from aiohttp import web
 
-from tests.support.stub_deployment import deployment, documents, hang, in_event_loop, refuse, until
-from tests.support.stub_engine import DONE, event
+from harness.serving.stub_engine import DONE, event
+from tests.support.routers.stub_deployment import deployment, documents, hang, in_event_loop, refuse, until
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ async def test_a_leaving_client_cancels_both_legs(tokens_sent):
 @pytest.mark.parametrize(("p_reports", "client_sees"), [(32, 32), (None, 0)])
 @in_event_loop
 async def test_usage_has_ps_cache_hits_and_only_usage_waits_for_p(p_reports, client_sees, monkeypatch):
-    monkeypatch.setattr("vllm_ascend_kv.proxy.exchange.PREFILL_REPLY_SECONDS", 100)
+    monkeypatch.setattr("vllm_ascend_kv.proxy.attempts.PREFILL_REPLY_SECONDS", 100)
     token_arrived = asyncio.Event()
 
     async def reply_last(engine, call):

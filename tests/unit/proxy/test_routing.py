@@ -3,13 +3,13 @@ import asyncio
 import pytest
 from yarl import URL
 
-from tests.support.stub_deployment import deployment, hang, in_event_loop, until
+from tests.support.routers.stub_deployment import deployment, hang, in_event_loop, until
 from vllm_ascend_kv.proxy import engines
-from vllm_ascend_kv.proxy.engines import Engine, choose_prefill, parse_engine_url
+from vllm_ascend_kv.proxy.engines import EngineInstance, choose_prefill, parse_engine_url
 
 
 def prefill_engines(count):
-    return [Engine("prefill", URL(f"http://p{index}")) for index in range(count)]
+    return [EngineInstance("prefill", URL(f"http://p{index}")) for index in range(count)]
 
 
 def test_a_prefix_returns_to_its_engine_until_the_queue_outweighs_it():
@@ -45,7 +45,7 @@ async def test_a_burst_spreads_over_the_engines():
 
 @pytest.mark.parametrize("text", ["host:81", "http://host:81/", "http://host:81/v1", "http://host:81/v1/"])
 def test_engine_urls_as_people_write_them(text):
-    assert Engine("decode", parse_engine_url(text)).address == "http://host:81"
+    assert EngineInstance("decode", parse_engine_url(text)).address == "http://host:81"
 
 
 @pytest.mark.parametrize("text", ["", "ftp://host", "http://host:port", "http://user:word@host", "http://host?a=1"])

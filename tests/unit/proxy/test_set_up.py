@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support.stub_deployment import deployment, in_event_loop, until
-from tests.support.stub_engine import metrics_of
+from harness.serving.stub_engine import metrics_of
+from tests.support.routers.stub_deployment import deployment, in_event_loop, until
 from vllm_ascend_kv.engine_info import EngineInfo
 from vllm_ascend_kv.proxy import health
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.stub_deployment import deployment, in_event_loop
+from tests.support.routers.stub_deployment import deployment, in_event_loop
 from vllm_ascend_kv.engine_info import EngineInfo
 from vllm_ascend_kv.proxy import replies
 from vllm_ascend_kv.proxy.continuation import can_continue

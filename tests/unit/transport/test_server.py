@@ -7,13 +7,24 @@ import msgspec
 import numpy as np
 import pytest
 
+from vllm_ascend_kv.control.channel import Codec, Peer
+from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.plan import Plan, Repeat
-from vllm_ascend_kv.transport import hccl, server
-from vllm_ascend_kv.transport.channel import Codec, Peer
-from vllm_ascend_kv.transport.messages import Answer, Endpoint, Fetch, Free, Freed, Packed, Queued, Refused, Request
+from vllm_ascend_kv.transport import server
+from vllm_ascend_kv.transport.backends import hccl
+from vllm_ascend_kv.transport.messages import (
+    Endpoint,
+    Fetch,
+    Free,
+    Freed,
+    Packed,
+    Queued,
+    ReaderMessage,
+    Refused,
+    ServerMessage,
+)
 from vllm_ascend_kv.transport.staging import SLOTS, SLOTS_PER_PEER, Staging
-from vllm_ascend_kv.trust import Trust
 
 CACHE, LEASE = 1 << 20, 10
 PEERS = [Peer("127.0.0.1:1", str(boot)) for boot in range(100)]
@@ -25,7 +36,9 @@ class Rig:
         self.cache.tensor.random_(1, 256)
         self.start, self.now, self.sent = self.cache.region.start, 0.0, []
         self.staging = Staging(1 << 20, Device(), [self.cache.region], [self.cache.tensor], both=False)
-        self.server = server.Server(self.staging, LEASE, lambda _, answer: self.sent.append(answer), lambda: self.now)
+        self.server = server.StagingServer(
+            self.staging, LEASE, lambda _, answer: self.sent.append(answer), lambda: self.now
+        )
 
     def tell(self, message, peer=PEERS[0]):
         self.sent.clear()
@@ -158,7 +171,7 @@ def test_damaged_requests_break_nothing(rig):
     plans = [Plan(source, source, np.full(3, 64), repeats) for repeats in ((), (Repeat(4, 128, 0), Repeat(2, 64, 0)))]
     messages = [Fetch.of(1 << 40, plan, True) for plan in plans] + [Free(1, 1), Packed(1, 1, 1, 1), Refused(1, "no")]
     answers = set()
-    for peer, message in decoded(Request | Answer, messages):
+    for peer, message in decoded(ReaderMessage | ServerMessage, messages):
         if isinstance(message, Fetch | Free):
             answers.update(map(type, rig.tell(message, peer)))
             rig.wait(LEASE + 1)
@@ -170,7 +183,7 @@ def test_damaged_requests_break_nothing(rig):
 def test_damaged_pulls_stay_within_staging(rig):
     region = rig.staging.buffer.region
     transport, refused = SimpleNamespace(site=SimpleNamespace(staging=rig.staging.buffer)), 0
-    for _, pull in decoded(hccl.Message, [hccl.Pull("a", 0, region.start, 70_000), hccl.Join("a", {"0": b"key"})]):
+    for _, pull in decoded(hccl.GroupMessage, [hccl.Pull("a", 0, region.start, 70_000), hccl.Join("a", {"0": b"key"})]):
         if isinstance(pull, hccl.Pull):
             try:
                 tensor = hccl._Hccl.staged(transport, pull.address, pull.length)

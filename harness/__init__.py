@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks both use to run engines. It is not installed with the package."""

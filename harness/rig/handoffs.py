@@ -1,0 +1,50 @@
+"""Drives hand-offs between `RigEngine`s."""
+
+import secrets
+
+from harness.rig.engine import expected_output, run
+from vllm_ascend_kv.rendezvous.tickets import Pairing
+
+PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+
+
+def prefill_first(p, prompt, **fields):
+    """Run P's leg to its end, as vllm-router does, and return the parameters for D's."""
+    request = p.submit(prompt, PREFILL, max_tokens=1, **fields)
+    run(p, until=request.is_finished)
+    return p.returned_params[request.request_id]
+
+
+def both_at_once(p, d, prompt, max_tokens=3, **fields):
+    """Submit both legs, and pair them as our proxy would. Returns P's request and D's."""
+    invitation, visits = {"transfer": secrets.token_hex(8), "callback": "http://127.0.0.1/unused"}, {}
+
+    def submit(engine, params, max_tokens):
+        callbacks = handoff_scheduler(engine)._context.callbacks
+        callbacks.visit = lambda url, role, ticket, answered, pending=None: visits.update({role: (ticket, answered)})
+        try:
+            return engine.submit(prompt, {**params, "invitation": invitation}, max_tokens, **fields)
+        finally:
+            del callbacks.visit
+
+    requests = submit(p, PREFILL, 1), submit(d, {"do_remote_prefill": True}, max_tokens)
+    visits["decode"][1](Pairing(visits["prefill"][0]))
+    visits["prefill"][1](Pairing(claims=1))
+    return requests
+
+
+def handoff_scheduler(engine):
+    connector = engine.scheduler.connector
+    children = getattr(connector, "_connectors", [connector])
+    return next(child._scheduler for child in children if hasattr(child, "LAYERWISE"))
+
+
+def assert_hands_off(p, d, prompt, local_hit=0):
+    """The answer is right, D computed none of what it could load, and every block has returned."""
+    before = d.metric("tokens_total", "handoff")
+    _, request = both_at_once(p, d, prompt)
+    run(p, d)
+    assert list(request.output_token_ids) == expected_output(prompt)
+    assert d.metric("tokens_total", "handoff") - before == len(prompt) - 1 - local_hit
+    assert d.computed_tokens[request.request_id] == 3
+    assert (p.used_blocks, d.used_blocks) == (0, 0)

@@ -1,0 +1,90 @@
+"""A real Mooncake master and a segment's owner, each a process that tests can freeze, kill and restart."""
+
+import signal
+import subprocess
+import sys
+import urllib.request
+
+from harness.serving.engines import free_port
+from harness.serving.processes import wait_until
+
+
+def store_config(role="both", connector="AscendKVStoreConnector", **options):
+    return {"kv_connector": connector, "kv_role": f"kv_{role}", "kv_connector_extra_config": options}
+
+
+class PoolServers:
+    """With `started=False` the address is chosen, but nothing listens there until `start`."""
+
+    def __init__(self, size="256MB", master_flags=(), started=True):
+        self._size, self._master_flags = size, master_flags
+        self._port, self._metrics_port = free_port(), free_port()
+        self.address = f"127.0.0.1:{self._port}"
+        self.master = self.owner = None
+        if started:
+            self.start()
+
+    def config(self, role="both", **options):
+        """Its deadlines are long, so that a busy machine causes no miss."""
+        patient = {"lookup_seconds": 20, "fetch_seconds": 20, "host_size": "64MiB"}
+        return store_config(role, **{"master": self.address, **patient, **options})
+
+    def start(self):
+        self.start_master()
+        self.start_owner()
+
+    def start_master(self):
+        self.master = _run(
+            "mooncake_master",
+            *("--rpc_address=127.0.0.1", f"--rpc_port={self._port}", "--rpc_thread_num=2"),
+            *("--metrics_host=127.0.0.1", f"--metrics_port={self._metrics_port}", *self._master_flags),
+        )
+        wait_until(lambda: self._read("metrics"))
+
+    def start_owner(self):
+        before = set(self.segments())
+        self.owner = _run(
+            "mooncake_client",
+            *("--host=127.0.0.1", f"--port={free_port()}", "--metadata_server=P2PHANDSHAKE", "--protocol=tcp"),
+            *(f"--master_server_address={self.address}", f"--global_segment_size={self._size}"),
+        )
+        wait_until(lambda: set(self.segments()) - before)
+
+    def segments(self):
+        return self._read("get_all_segments").split()
+
+    def names(self):
+        return self._read("get_all_keys").split()
+
+    def _read(self, route):
+        try:
+            with urllib.request.urlopen(f"http://127.0.0.1:{self._metrics_port}/{route}", timeout=30) as response:
+                return response.read().decode()
+        except OSError:
+            return ""
+
+    def client(self):
+        """A plain Mooncake client, to look at objects and to damage them."""
+        from mooncake.store import MooncakeDistributedStore
+
+        client = MooncakeDistributedStore()
+        assert client.setup("127.0.0.1", "P2PHANDSHAKE", 0, 16 << 20, "tcp", "", self.address) == 0
+        return client
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in filter(None, (self.owner, self.master)):
+            kill(process)
+
+
+def kill(process):
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+
+
+def _run(program, *flags):
+    """Through the wheel's own launcher, which makes the program executable and then becomes it."""
+    module = {"mooncake_master": "mooncake.cli", "mooncake_client": "mooncake.cli_client"}[program]
+    return subprocess.Popen([sys.executable, "-m", module, *flags], stderr=subprocess.DEVNULL)

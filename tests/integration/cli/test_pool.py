@@ -1,0 +1,50 @@
+import signal
+import socket
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from harness.serving.engines import free_port
+from harness.serving.pool import PoolServers
+from harness.serving.processes import Command, wait_until
+from vllm_ascend_kv.cli import app
+from vllm_ascend_kv.store.pool.mooncake import master_answers
+
+COMMAND = (sys.executable, "-m", "vllm_ascend_kv.cli", "pool", "--size", "16MiB")
+
+
+def invoke(*arguments):
+    result = CliRunner().invoke(app, ["pool", *map(str, arguments)])
+    return result.output if result.exit_code == 0 else result.output + str(result.exception)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.full)])
+def test_the_master_ends_with_the_command(ending):
+    with Command(*COMMAND, "--port", str(port := free_port())) as command:
+        command.wait_for_output("The pool is ready")
+        assert master_answers(f"127.0.0.1:{port}")
+        command.processes()
+        command.process.send_signal(ending)
+        assert command.process.wait(60) == (0 if ending == signal.SIGTERM else -ending)
+        wait_until(lambda: not command.processes())
+
+
+def test_a_segment_joins_a_master_and_clear_spares_other_models():
+    with PoolServers("16MB") as pool, Command(*COMMAND, "--join", pool.address) as command:
+        command.wait_for_output("The pool is ready")
+        assert len(pool.segments()) == 2
+        client, spared = pool.client(), ["ascend-kv/1/v1.0-big/a", "ascend-kv/1/v1x0/a", "other"]
+        for name in ("ascend-kv/1/v1.0/a", *spared):
+            assert client.put(name, b"value") == 0
+        assert invoke("clear", "v1.0", "--master", pool.address) == "Removed 1 objects of model v1.0.\n"
+        assert sorted(pool.names()) == spared
+
+
+def test_mistakes_are_named():
+    assert "'lots' is not a size" in invoke("--size", "lots")
+    assert "HOST:PORT, not 'localhost'" in invoke("--join", "localhost")
+    assert "pass this host's own address as --host" in invoke("--host", "0.0.0.0")
+    assert "no master answers" in invoke("usage", "--master", f"127.0.0.1:{free_port()}")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Address already in use" in invoke("--port", taken.getsockname()[1])

@@ -1,0 +1,145 @@
+"""Mooncake's own rules and traps."""
+
+import os
+import socket
+import time
+from types import SimpleNamespace
+
+import msgspec
+import psutil
+import pytest
+
+from tests.support.transport.movers import CACHE, PATIENCE, PeerProcess, Side, device_for, eventually, shuffled
+from tests.support.transport.remote_memory import in_thread
+from vllm_ascend_kv.control.addresses import join_address, split_address
+from vllm_ascend_kv.memory.plan import Plan, Region
+from vllm_ascend_kv.transport import reader
+from vllm_ascend_kv.transport.backends import mooncake
+
+TCP, ASCEND, MIB = "mooncake/cpu", "mooncake/stand-in", 1 << 20
+
+
+@pytest.fixture
+def side():
+    with device_for(TCP) as device, Side(TCP, device) as side:
+        yield side
+
+
+@pytest.fixture
+def engine():
+    with device_for(ASCEND) as device:
+        yield mooncake.shared_engine("127.0.0.1", device)
+
+
+def test_the_users_variables_are_respected(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"MC_TCP_STATUS_TIMEOUT_SEC": "77"})
+    mooncake.prepare_environment()
+    assert os.environ["MC_TCP_STATUS_TIMEOUT_SEC"] == "77"
+    assert os.environ["MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER"] == "65535"
+
+
+def test_more_runs_than_mooncakes_queue_holds(side):
+    plans = [shuffled(4096, 8192, at=at) for at in range(0, CACHE // 2, 8192)]
+    with PeerProcess(TCP) as peer:
+        reads = [side.read(peer, [plan]) for plan in plans]
+        assert {read.result(PATIENCE) for read in reads} == {None}
+        assert side.holds(peer, plans)
+
+
+def relay(listener, behind):
+    def pump(source, target):
+        while data := source.recv(1 << 16):
+            target.sendall(data)
+        target.shutdown(socket.SHUT_WR)
+
+    while True:
+        with listener.accept()[0] as client, socket.create_connection(split_address(behind.address)) as server:
+            in_thread(lambda client=client, server=server: pump(client, server))
+            pump(server, client)
+
+
+def test_a_peer_restarted_under_the_same_name_is_read_at_once(side):
+    """Mooncake picks its ports at random, so a relay gives every process the same handshake port."""
+    plans, behind = [shuffled(MIB, CACHE)], SimpleNamespace()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        in_thread(lambda: relay(listener, behind))
+        for seed in (1, 2, 1):
+            with PeerProcess(TCP, seed) as peer:
+                behind.address = peer.endpoint.address
+                peer.endpoint = msgspec.structs.replace(peer.endpoint, address=join_address(*listener.getsockname()))
+                assert side.read(peer, plans).result(PATIENCE) is None
+                assert side.holds(peer, plans)
+                peer.kill()
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_an_address_that_the_peer_never_registered_is_a_clear_failure(side):
+    with PeerProcess(TCP) as peer:
+        assert side.read(peer, [shuffled(MIB, MIB).shifted(1 << 44, 0)]).result(PATIENCE).cause == "transport"
+        assert side.read(peer, [shuffled(MIB, MIB)]).result(PATIENCE) is None
+
+
+def test_a_poll_interval_that_passes_at_once_does_not_stall_the_reader(side, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_POLL_SECONDS", 1e-7)
+    with PeerProcess(TCP) as peer:
+        for _ in range(2000):
+            assert side.read(peer, [Plan.of([0], [0], [8])]).result(PATIENCE) is None
+
+
+def test_connections_to_dead_peers_do_not_pile_up(side):
+    def half_closed():
+        return sum(each.status == psutil.CONN_CLOSE_WAIT for each in psutil.Process().net_connections())
+
+    side.mover._transport.idle_seconds, before = 2, half_closed()
+    with PeerProcess(TCP) as peer:
+        assert side.read(peer, [shuffled(4096, 4096)]).result(PATIENCE) is None
+        peer.kill()
+    eventually(lambda: half_closed() > before + 4)
+    eventually(lambda: half_closed() <= before)
+
+
+def test_an_idle_link_is_closed_and_made_again(side):
+    side.mover._transport.idle_seconds = 0.002
+    with PeerProcess(TCP) as peer:
+        for turn in range(100):
+            assert side.read(peer, [shuffled(4096, 4096)]).result(PATIENCE) is None
+            time.sleep(turn * 40e-6)
+
+
+@pytest.mark.emulated
+def test_ascend_regions_are_aligned_merged_and_shared(engine):
+    regions = [Region(2 * MIB + 64, MIB, True), Region(3 * MIB + 128, 2 * MIB, True), Region(8 * MIB, 1, True)]
+    engine.register(regions)
+    engine.register(regions[1:])
+    assert engine.protocol == "ascend"
+    assert engine.raw.ranges == {2 * MIB: 3 * MIB + 128, 8 * MIB: 1}
+    engine.unregister(regions)
+    assert len(engine.raw.ranges) == 2
+    engine.unregister(regions[1:])
+    assert not engine.raw.ranges
+
+
+@pytest.mark.emulated
+def test_too_many_ascend_regions_are_refused(engine):
+    regions = [Region(n * 2 * MIB, MIB, True) for n in range(1, 258)]
+    with pytest.raises(RuntimeError, match="256 memory regions, not 257"):
+        engine.register(regions)
+    engine.register(regions[1:])
+
+
+@pytest.mark.emulated
+def test_a_failed_registration_leaves_nothing_behind(engine):
+    engine.register([Region(8 * MIB, MIB, True)])
+    with pytest.raises(RuntimeError, match="could not register"):
+        engine.register([Region(2 * MIB, MIB, True), Region(8 * MIB, 2 * MIB, True)])
+    assert engine.raw.ranges == {8 * MIB: MIB}
+
+
+@pytest.mark.emulated
+def test_new_ascend_memory_is_refused_after_the_first_connection():
+    with device_for(ASCEND) as device, Side(ASCEND, device) as side, PeerProcess(ASCEND) as peer:
+        assert side.read(peer, [shuffled(MIB, MIB)]).result(PATIENCE) is None
+        engine = mooncake.shared_engine("127.0.0.1", device)
+        engine.register([side.buffer.region])
+        with pytest.raises(RuntimeError, match="after its first connection"):
+            engine.register([Region(2 * MIB, MIB, True)])

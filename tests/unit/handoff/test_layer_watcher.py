@@ -1,0 +1,63 @@
+import queue
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from vllm_ascend_kv.handoff.layer_watcher import LayerWatcher
+
+PATIENCE = 30
+
+
+class SlowDevice:
+    """Its events pass only when the test says so."""
+
+    def __init__(self):
+        self.events = []
+
+    def enter_thread(self):
+        pass
+
+    def record_event(self):
+        self.events.append(passed := threading.Event())
+        return SimpleNamespace(synchronize=lambda: passed.wait(PATIENCE), query=passed.is_set)
+
+    def finish(self, count):
+        for event in reversed(self.events[:count]):  # So that the follower finds all of them passed.
+            event.set()
+
+
+@pytest.fixture
+def rig():
+    device, done = SlowDevice(), queue.Queue()
+    follower = LayerWatcher(device, lambda chunks, layers: done.put((*chunks, layers)))
+    yield device, follower, done
+    device.finish(len(device.events))
+    follower.close()
+
+
+def test_finished_layers_are_announced_together_and_unfinished_ones_wait(rig):
+    device, follower, done = rig
+    follower.expect(["a"])
+    for layer in (0, 1, 1, 2):
+        follower.computed([layer])
+    device.finish(3)
+    assert done.get(timeout=PATIENCE) == ("a", [0, 1])
+    assert done.empty()
+    device.finish(4)
+    assert done.get(timeout=PATIENCE) == ("a", [2])
+
+
+def test_steps_and_calls_keep_their_order_even_after_one_fails(rig):
+    device, follower, done = rig
+    for chunk in "ab":
+        follower.expect([chunk])
+        follower.computed([0])
+    follower.call(lambda: 1 / 0, after_device=True)
+    follower.call(lambda: done.put("call"), after_device=False)
+    follower.computed([1])
+    follower.expect([])
+    follower.computed([2])
+    assert len(device.events) == 4
+    device.finish(4)
+    assert [done.get(timeout=PATIENCE) for _ in range(4)] == [("a", [0]), ("b", [0]), "call", ("b", [1])]

@@ -1,0 +1,116 @@
+"""The hand-off connectors. They only pass vLLM's calls to the scheduler half or the worker half."""
+
+import contextlib
+import json
+from typing import Any, ClassVar
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+
+from vllm_ascend_kv.connectors import engine
+from vllm_ascend_kv.connectors.admission import decode_only
+from vllm_ascend_kv.connectors.base import BaseConnector
+from vllm_ascend_kv.connectors.handoff.scheduler import HandoffScheduler
+from vllm_ascend_kv.connectors.handoff.worker import HandoffWorker
+from vllm_ascend_kv.connectors.identity.fingerprint import expects_weight_updates, fingerprint
+from vllm_ascend_kv.engine_info import CHANGING_WEIGHTS, EngineInfo
+from vllm_ascend_kv.memory.layout import Unsupported
+from vllm_ascend_kv.options.connectors import handoff_options
+from vllm_ascend_kv.options.parsing import OptionError, log_once
+
+DEFAULT_KV_PORT = 14579
+
+
+class AscendKVLayerwiseConnector(BaseConnector):
+    """D reads each layer's KV from P while P computes the next ones."""
+
+    HANDS_OFF = True
+    LAYERWISE: ClassVar[bool] = True
+    _scheduler: HandoffScheduler
+    _worker: HandoffWorker | None = None
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        config = vllm_config.kv_transfer_config
+        self._options = handoff_options(config)
+        if role == KVConnectorRole.SCHEDULER:
+            if config.kv_port != DEFAULT_KV_PORT:
+                log_once("kv_port is no longer needed: free ports are chosen. The option 'ports' sets their range.")
+            admission = self._join_admission(engine.supported_groups(vllm_config, kv_cache_config))
+            self._scheduler = HandoffScheduler(vllm_config, kv_cache_config, admission, self._options, self._recorder)
+
+    @classmethod
+    def _describe_engine(cls, vllm_config: Any) -> EngineInfo:
+        config, identity = vllm_config.kv_transfer_config, {}
+        with contextlib.suppress(OptionError):  # An API server on a host of its own may not have the weights.
+            identity = fingerprint(vllm_config, handoff_options(config))
+            if expects_weight_updates(vllm_config):
+                identity["weights"] = CHANGING_WEIGHTS
+        scheduler = "recompute" if decode_only.uses_recompute_scheduler(vllm_config) else ""
+        model = vllm_config.model_config
+        return EngineInfo(
+            "handoff",
+            config.kv_role,
+            json.dumps(identity),
+            decode_only.why_no_prefill(vllm_config),
+            scheduler,
+            str(model.max_model_len),
+            ",".join(sorted(model.get_diff_sampling_param())),
+        )
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        """A prefill's blocks are pinned with its last chunk, so a preemption after that need not drop its token."""
+        return False
+
+    # The scheduler's calls.
+
+    def on_new_request(self, request: Any) -> None:
+        super().on_new_request(request)
+        self._admission.identity.when_known(request, self._scheduler.add)
+
+    # A worker's calls.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
+        self.shutdown()  # A runner that profiles with a small cache registers twice.
+        self._require_first_place()
+        layerwise, swaps = self.LAYERWISE or self._options.use_layerwise, self._needs_swap_space()
+        self._worker = HandoffWorker(self._vllm_config, cache, self._options, self._recorder, layerwise, swaps)
+
+    def _require_first_place(self) -> None:
+        """`MultiConnector` loads the first hit, and another package's store does not know that half a hit is fatal."""
+        if reason := decode_only.why_no_prefill(self._vllm_config):
+            classes = engine.connector_classes(self._vllm_config)
+            for earlier in classes[: classes.index(type(self))] if type(self) in classes else ():
+                if not hasattr(earlier, "has_preempted_request"):
+                    raise Unsupported(
+                        f"list the hand-off before {earlier.__name__} in 'connectors': this engine could not "
+                        f"prefill the rest of a partial hit ({reason})"
+                    )
+
+    def _needs_swap_space(self) -> bool:
+        """Under the recompute scheduler, unless another connector of this engine keeps the victims' KV."""
+        foreign = [cls for cls in engine.connector_classes(self._vllm_config) if not issubclass(cls, BaseConnector)]
+        return (
+            decode_only.uses_recompute_scheduler(self._vllm_config)
+            and not any(sibling.keeps_victims for sibling in self._siblings())
+            and not any(hasattr(cls, "update_state_before_preempt") for cls in foreign)
+        )
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Loads start at binding, since this call may come only after the forward pass."""
+        if self._worker:
+            self._worker.before_forward()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only when its whole load is confirmed."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        if self._worker:
+            self._worker.layer_done(layer_name)
+
+
+class AscendKVPullConnector(AscendKVLayerwiseConnector):
+    """The same hand-off without layer hooks: all layers are announced when a step ends."""
+
+    LAYERWISE = False

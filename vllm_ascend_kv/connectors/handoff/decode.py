@@ -1,0 +1,174 @@
+"""D's side of vLLM's scheduler: claims a request's KV, and orders its load once vLLM has given it blocks."""
+
+import secrets
+import time
+from typing import Any
+
+import msgspec
+from vllm.v1.request import RequestStatus
+
+from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors.admission.parking import WaitWhile
+from vllm_ascend_kv.connectors.admission.review import MISS, WAIT, Match, blocks_between
+from vllm_ascend_kv.connectors.handoff.context import SchedulerContext
+from vllm_ascend_kv.connectors.handoff.metadata import HandoffMetadata
+from vllm_ascend_kv.connectors.requests import api_request_id
+from vllm_ascend_kv.handoff.claims import ClaimBook, ClaimStage, OpenClaim
+from vllm_ascend_kv.handoff.load import LoadOrder
+from vllm_ascend_kv.handoff.messages import OfferKey
+from vllm_ascend_kv.identity.prompts import lacks_media, prompt_digest
+from vllm_ascend_kv.metrics import Failure
+from vllm_ascend_kv.rendezvous.params import TransferParams
+from vllm_ascend_kv.rendezvous.tickets import Pairing, Ticket
+
+# Our proxy watches P's health itself, so while it says to wait, P is only slow.
+PROXY_PATIENCE_FACTOR = 30
+
+
+class DecodeSide:
+    """Every method runs under the context's lock."""
+
+    def __init__(self, context: SchedulerContext, recompute_failures: bool, vllm_config: Any) -> None:
+        self._context, self._recompute_failures = context, recompute_failures
+        self.book = ClaimBook(context.protocol, context.fingerprint)
+        self._local_hits: dict[str, int] = {}
+        self._loads: dict[str, tuple[Any, int]] = {}  # Each unreported load's request, and the token where it ends.
+        self._step = HandoffMetadata()
+        # Only then is a loaded prompt a local hit for the request's other samples.
+        is_plain = not any(group.recurrent or group.reach is not None for group in context.groups)
+        self._shares_prompts = vllm_config.cache_config.enable_prefix_caching and is_plain
+        self._first_samples: dict[OfferKey, Any] = {}  # The requests that load a prompt for their siblings too.
+        self._first_sample_keys: dict[str, OfferKey] = {}
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._loads)
+
+    def add(self, request: Any, params: TransferParams) -> None:
+        context, now, digest = self._context, time.monotonic(), prompt_digest(request)
+        wait = context.protocol.timing.offer
+        # vLLM submits a stand-in, and aborts it at once, for a request that its API layer has rejected.
+        is_stand_in = getattr(request, "abort_immediately", False)
+        if params.prefill_failed:
+            claim = self.book.add(request.request_id, OfferKey("none", digest), now, wait)
+            self.book.not_found(claim, Failure("no_prefill", params.prefill_failed))
+        elif params.tickets:
+            ticket = params.tickets[0]
+            claim = self.book.add(request.request_id, OfferKey(ticket.transfer, ticket.digest), now, wait)
+            is_lacking = lacks_media(digest, ticket.digest)
+            self._take_ticket(claim, ticket if is_stand_in or is_lacking or ticket.digest == digest else None)
+            if is_lacking and not is_stand_in:  # Computing its placeholders as text would answer wrongly.
+                reason = "P's prompt has images or other media that this request lacks"
+                context.admission.refuse(request, "incompatible", reason, context.protocol.recorder)
+                self.book.release(request.request_id)
+        elif is_stand_in:
+            return
+        elif params.invitation:
+            key = OfferKey(params.invitation.transfer, digest)
+            claim = self.book.add(request.request_id, key, now, wait * PROXY_PATIENCE_FACTOR)
+            context.callbacks.visit(
+                params.invitation.callback, "decode", context.ticket(key), lambda outcome: self._paired(claim, outcome)
+            )
+        elif params.metaserver:
+            claim = self.book.add(
+                request.request_id, OfferKey(secrets.token_hex(16), digest), now, wait, expects_hello=True
+            )
+            for_p = {
+                "request_id": api_request_id(request),
+                "do_remote_decode": True,
+                "do_remote_prefill": False,
+                "ticket": msgspec.to_builtins(context.ticket(claim.key)),
+            }
+            context.callbacks.ask_metaserver(
+                params.metaserver, for_p, lambda why: self._paired(claim, why or Pairing())
+            )
+
+    def _paired(self, claim: OpenClaim, outcome: Pairing | Failure) -> None:
+        with self._context.lock:
+            if isinstance(outcome, Failure):
+                self.book.not_found(claim, outcome)
+            else:
+                self._take_ticket(claim, outcome.ticket)
+
+    def _take_ticket(self, claim: OpenClaim, ticket: Ticket | None) -> None:
+        if ticket is None:
+            self.book.not_found(claim, None)
+            return
+        try:
+            self.book.found(claim, self._context.params_parser.peer_of(ticket), time.monotonic())
+        except ValueError as error:
+            self.book.not_found(claim, Failure("bad_message", str(error)))
+
+    def match(self, request: Any, local_hit: int) -> Match:
+        # Never the last token: vLLM would step back one, perhaps into a window block that it never allocated.
+        missing = self._context.admission.loadable(request.num_prompt_tokens - 1) - local_hit
+        claim = self.book.get(request.request_id)
+        stage = claim.stage if claim and missing > 0 and not compat.skips_external_kv(request) else None
+        if claim and stage in (ClaimStage.SEEKING, ClaimStage.WAITING):
+            return WaitWhile(lambda: claim.stage is stage)
+        if claim and stage is ClaimStage.OFFERED and self._is_worth_sharing(missing):
+            first = self._first_samples.get(claim.key)
+            if first is not None and first.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                return WAIT
+        if stage is ClaimStage.OFFERED or (stage is ClaimStage.FAILED and not self._recompute_failures):
+            self._local_hits[request.request_id] = local_hit
+            # vLLM can fail a request only through a load, so a failed claim loads one token and reports an error.
+            return Match(missing if stage is ClaimStage.OFFERED else 1, True)
+        return MISS
+
+    def _is_worth_sharing(self, tokens: int) -> bool:
+        """A local hit leaves out the last, partial block, and with drafts the one before it."""
+        return self._shares_prompts and tokens >= 2 * max(group.block_size for group in self._context.groups)
+
+    def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
+        request_id = request.request_id
+        start, claim = self._local_hits.pop(request_id, None), self.book.get(request_id)
+        if not external_tokens or start is None or claim is None:
+            self.book.release(request_id)
+            return
+        tables, stop = blocks.get_block_ids(), start + external_tokens
+        self._loads[request_id] = request, stop
+        targets = blocks_between(self._context.groups, tables, start, stop)
+        # P has recurrent state for one position only. A withdrawn offer is fine: the workers wait for its return.
+        cut = stop < request.num_prompt_tokens - 1 and any(group.recurrent for group in self._context.groups)
+        if cut or claim.producer is None or claim.stage not in (ClaimStage.OFFERED, ClaimStage.WAITING):
+            self._step.failed_requests[request_id] = targets
+            self.book.release(request_id)
+            return
+        claim.stage, claim.blocks = ClaimStage.LOADING, targets
+        if self._is_worth_sharing(external_tokens):
+            self._first_samples[claim.key], self._first_sample_keys[request_id] = request, claim.key
+        self._step.orders.append(
+            LoadOrder(
+                request_id,
+                claim.key,
+                claim.id,
+                claim.producer,
+                claim.offer,
+                claim.attempt,
+                start,
+                stop,
+                tables,
+                targets,
+            )
+        )
+
+    def build(self) -> HandoffMetadata:
+        step, self._step = self._step, HandoffMetadata()
+        return step
+
+    def received(self, request_ids: set[str]) -> None:
+        for request_id in request_ids:
+            if load := self._loads.pop(request_id, None):
+                compat.restart_if_load_failed(*load)
+            if (claim := self.book.get(request_id)) and claim.stage is ClaimStage.LOADING:
+                self.book.release(request_id)
+
+    def finished(self, request: Any) -> None:
+        if (claim := self.book.get(request.request_id)) and claim.blocks:
+            self._step.cancelled_claims.append(claim.id)
+        self.book.release(request.request_id)
+        self._local_hits.pop(request.request_id, None)
+        self._loads.pop(request.request_id, None)
+        if (key := self._first_sample_keys.pop(request.request_id, None)) and self._first_samples.get(key) is request:
+            del self._first_samples[key]

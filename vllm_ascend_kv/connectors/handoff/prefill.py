@@ -1,0 +1,204 @@
+"""P's side of vLLM's scheduler: turns its steps into offers and chunks, and holds the blocks."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from vllm.v1.request import RequestStatus
+
+from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors.admission.block_ledger import Pins
+from vllm_ascend_kv.connectors.handoff.context import SchedulerContext
+from vllm_ascend_kv.connectors.handoff.metadata import HandoffMetadata
+from vllm_ascend_kv.handoff.announcer import PrefillChunk
+from vllm_ascend_kv.handoff.messages import BlockTable, OfferKey
+from vllm_ascend_kv.handoff.offers import OfferBook, OpenOffer
+from vllm_ascend_kv.identity.prompts import prompt_digest, scope_of
+from vllm_ascend_kv.memory.layout import NULL_BLOCK
+from vllm_ascend_kv.metrics import Failure
+from vllm_ascend_kv.rendezvous.params import TransferParams
+from vllm_ascend_kv.rendezvous.tickets import Pairing
+
+
+@dataclass
+class _Prefill:
+    """One request on offer. Its blocks stay pinned until the offer closes, which may be after the request ends."""
+
+    request: Any
+    offer: OpenOffer
+    tokens: int  # What D can claim: the prompt less its last token.
+    blocks: list[list[int]] = field(default_factory=list)
+    scheduled: int = 0
+    cached_tokens: int | None = None
+    pins: Pins = field(default_factory=list)
+    is_pinned: bool = False  # The last chunk is scheduled, and a preemption can no longer take the blocks.
+
+
+class PrefillSide:
+    """Every method runs under the context's lock."""
+
+    def __init__(self, context: SchedulerContext) -> None:
+        self._context, self._ledger = context, context.admission.ledger
+        self.book = OfferBook(context.protocol, context.fingerprint)
+        self._prefills: dict[str, _Prefill] = {}  # By request, until that ends or the offer closes.
+        self._running: dict[str, _Prefill] = {}  # Scheduled but not to the end.
+        self._held: dict[
+            str, Pins
+        ] = {}  # For finished requests. By offer, since a client may use the request's id again.
+        self._by_offer: dict[str, _Prefill] = {}  # The same as `_prefills`.
+        self._held_blocks = 0
+
+    @property
+    def holds_blocks(self) -> bool:
+        return bool(self._held)
+
+    def add(self, request: Any, params: TransferParams) -> None:
+        context, digest, tokens = self._context, prompt_digest(request), request.num_prompt_tokens - 1
+        claims, greet, recurrent = 1, None, any(group.recurrent for group in context.groups)
+        if recurrent and compat.ends_in_media(request):
+            raise ValueError("recurrent state cannot be handed off for a prompt that ends in an image or other media")
+        if recurrent and compat.skips_external_kv(request):
+            raise ValueError("recurrent state cannot be handed off for a request that scores its prompt")
+        if params.invitation:
+            key, claims = OfferKey(params.invitation.transfer, digest), params.invitation.claims
+        elif params.tickets:
+            ours = (t for t in params.tickets if t.digest == digest and not self.book.has(OfferKey(t.transfer, digest)))
+            if (ticket := next(ours, None)) is None:
+                return
+            key, greet = OfferKey(ticket.transfer, digest), context.params_parser.peer_of(ticket)
+        else:
+            key = OfferKey(secrets.token_hex(16), digest)
+        is_reused = self.book.get(request.request_id) is not None  # By a client that chooses its ids.
+        name = f"{request.request_id}-{secrets.token_hex(4)}" if is_reused else request.request_id
+        offer = self.book.add(name, key, claims, time.monotonic(), greet)
+        if offer is None:
+            raise ValueError("too many offers are open")
+        offer.is_shared = not params.invitation and not params.tickets  # Its ticket goes back with P's reply.
+        prefill = _Prefill(request, offer, tokens)
+        self._prefills[request.request_id] = self._by_offer[offer.id] = prefill
+        if tokens and recurrent:
+            compat.drop_last_prompt_token(request)
+        if params.invitation:
+            request.max_tokens = 1  # Our proxy leaves the client's limit in place where it decides how a prompt is cut.
+            self._visit(params.invitation.callback, offer)
+
+    def _visit(self, url: str, offer: OpenOffer) -> None:
+        def expect(claims: int | None = None) -> None:
+            with self._context.lock:
+                if self.book.get(offer.request_id) is offer:
+                    self.book.expect(offer.request_id, time.monotonic(), claims)
+
+        def answered(outcome: Pairing | Failure) -> None:
+            # After a failure D may have our address all the same, so claims that have come are kept.
+            expect(outcome.claims if isinstance(outcome, Pairing) else 0)
+
+        self._context.callbacks.visit(url, "prefill", self._context.ticket(offer.key), answered, expect)
+
+    def give_up_outdated(self) -> None:
+        """The rest of these prompts would be computed with another adapter than their digest names."""
+        for prefill in self._prefills.values():
+            if scope_of(prefill.request).is_outdated:
+                self.book.finish(prefill.offer.request_id, None, time.monotonic())
+
+    def allocated(self, request: Any) -> None:
+        if (prefill := self._prefills.get(request.request_id)) and not prefill.is_pinned:
+            self._ledger.begin_prefill(request)
+
+    def build(self, output: Any, step: HandoffMetadata) -> None:
+        for offer in self.book.take_closed():
+            step.closed_offers.append(offer.id)
+            if offer.id in self._held:
+                self._ledger.unpin(self._held.pop(offer.id))
+                self._count_held(-len(offer.held or ()))
+            elif prefill := self._by_offer.get(offer.id):
+                self._forget(prefill)
+        if not self._prefills:
+            return
+        for prefill in self._prefills.values():
+            # Not `preempted_req_ids`: on vLLM 0.23 it leaves out the requests that a cache reset preempts.
+            while prefill.offer.attempt < prefill.request.num_preemptions and not prefill.is_pinned:
+                self.book.withdraw(prefill.offer.request_id)
+                self._unschedule(prefill)
+        for scheduled in compat.scheduled_requests(output):
+            prefill = self._prefills.get(scheduled.request_id)
+            if prefill and not prefill.is_pinned and (scheduled.admitted or prefill.scheduled < prefill.tokens):
+                step.chunks.append(self._chunk(prefill, scheduled))
+        self._admit_what_will_finish(output)
+
+    def _chunk(self, prefill: _Prefill, scheduled: compat.ScheduledRequest) -> PrefillChunk:
+        if scheduled.admitted:
+            prefill.blocks = [[] for _ in self._context.groups]
+            self._running[scheduled.request_id] = prefill
+            self._ledger.begin_prefill(prefill.request)
+            if prefill.cached_tokens is None:
+                prefill.cached_tokens = scheduled.start
+        for group, table, new in zip(self._context.groups, prefill.blocks, scheduled.blocks or (), strict=False):
+            needed = group.needed_blocks(prefill.tokens)
+            needed = range(needed.start - group.loses_a_block_at(prefill.tokens), needed.stop)
+            kept = [block if position in needed else NULL_BLOCK for position, block in enumerate(new, len(table))]
+            table += kept
+            if group.reach is not None:  # vLLM frees a window's blocks unannounced as it moves on.
+                prefill.pins += self._ledger.pin(kept)
+        # The last block is announced only after its last write, or `verify` could see it change.
+        is_last_chunk = scheduled.stop >= prefill.request.num_prompt_tokens
+        prefill.scheduled = prefill.tokens if is_last_chunk else min(scheduled.stop, prefill.tokens - 1)
+        if is_last_chunk and prefill.request.max_tokens == 1:  # A longer request needs its blocks back if preempted.
+            self._pin(prefill)
+        offer, table_now = prefill.offer, BlockTable(prefill.scheduled, [list(table) for table in prefill.blocks])
+        return PrefillChunk(offer.key.transfer, offer.id, offer.attempt, table_now)
+
+    def _pin(self, prefill: _Prefill) -> None:
+        if not prefill.is_pinned:
+            pins, prefill.pins = prefill.pins, self._ledger.pin(block for table in prefill.blocks for block in table)
+            prefill.is_pinned = True
+            self._ledger.unpin(pins)
+
+    def _admit_what_will_finish(self, output: Any) -> None:
+        """D takes blocks once it hears, so it hears only of prefills that cannot run out of blocks."""
+        for request_id, prefill in list(self._running.items()):
+            if prefill.is_pinned:
+                del self._running[request_id]
+                self._ledger.end_prefill(request_id)
+                self.book.admit(prefill.offer.request_id)
+        if self._running and self._ledger.promise(self._running, output):
+            for prefill in self._running.values():
+                self.book.admit(prefill.offer.request_id)
+
+    def finished(self, request: Any) -> dict[str, Any] | None:
+        if not (prefill := self._prefills.get(request.request_id)):
+            return None
+        cut_short = request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
+        was_withdrawn = not prefill.is_pinned and prefill.offer.attempt < request.num_preemptions
+        blocks = None
+        if not cut_short and not was_withdrawn and prefill.blocks and prefill.scheduled >= prefill.tokens:
+            self._pin(prefill)
+            self.book.admit(prefill.offer.request_id)
+            blocks = [pin.block_id for pin in prefill.pins]
+        if is_held := self.book.finish(prefill.offer.request_id, blocks, time.monotonic()):
+            self._held[prefill.offer.id], prefill.pins = prefill.pins, []
+            self._count_held(len(blocks or ()))
+        self._forget(prefill)
+        if not is_held or not prefill.offer.is_shared:
+            return None
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "ticket": msgspec.to_builtins(self._context.ticket(prefill.offer.key)),
+            "remote_prefill_cached_tokens": prefill.cached_tokens,  # vLLM 0.35 shows this in D's usage.
+        }
+
+    def _unschedule(self, prefill: _Prefill) -> None:
+        self._running.pop(prefill.request.request_id, None)
+        self._ledger.end_prefill(prefill.request.request_id)
+        self._ledger.unpin(prefill.pins)
+        prefill.pins, prefill.blocks, prefill.scheduled = [], [], 0
+
+    def _forget(self, prefill: _Prefill) -> None:
+        self._unschedule(prefill)
+        del self._prefills[prefill.request.request_id], self._by_offer[prefill.offer.id]
+
+    def _count_held(self, change: int) -> None:
+        self._held_blocks += change
+        self._context.protocol.recorder.record("held_blocks", self._held_blocks)

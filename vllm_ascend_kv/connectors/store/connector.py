@@ -1,0 +1,102 @@
+"""The store connector. It only passes vLLM's calls to the scheduler half or the worker half."""
+
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+
+from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.connectors.admission import decode_only
+from vllm_ascend_kv.connectors.base import BaseConnector
+from vllm_ascend_kv.connectors.store.scheduler import StoreScheduler
+from vllm_ascend_kv.connectors.store.worker import StoreWorker
+from vllm_ascend_kv.memory.layout import CacheGroup, Unsupported
+from vllm_ascend_kv.options.connectors import StoreOptions, store_options
+from vllm_ascend_kv.options.parsing import convert
+
+
+def is_keyed(vllm_config: Any, kv_cache_config: Any, options: StoreOptions) -> bool:
+    """False for a cache whose prefixes cannot be reused, in a store that is only there for preempted requests."""
+    groups = engine.supported_groups(vllm_config, kv_cache_config)
+    if not groups:
+        raise Unsupported("this model has no KV cache to store")
+    try:
+        _require_reusable(vllm_config, kv_cache_config, groups)
+    except Unsupported:
+        if options.load or options.save or not decode_only.uses_recompute_scheduler(vllm_config):
+            raise
+        return False
+    return True
+
+
+def _require_reusable(vllm_config: Any, kv_cache_config: Any, groups: list[CacheGroup]) -> None:
+    if engine.uses_nz(vllm_config):
+        raise Unsupported("the store does not support enable_kv_nz, under which the rest of a hit cannot be prefilled")
+    if any(group.recurrent for group in groups):
+        raise Unsupported("the store does not support recurrent state (Mamba, GDN); the hand-off connectors do")
+    for group, described in zip(groups, kv_cache_config.kv_cache_groups, strict=True):
+        if any(compat.tokens_per_row(spec) > 1 for spec in compat.layer_specs(described).values()):
+            raise Unsupported("the store does not support compressed KV caches (DeepSeek V4)")
+        if group.reach is None:
+            continue
+        if any(compat.is_a(spec, "ChunkedLocal") for spec in compat.layer_specs(described).values()):
+            raise Unsupported("the store needs --disable-hybrid-kv-cache-manager for chunked local attention")
+        if getattr(getattr(vllm_config, "aux_output_config", None), "enabled", False):  # It shortens our hits.
+            raise Unsupported("the store needs --disable-hybrid-kv-cache-manager for auxiliary outputs with windows")
+
+
+class AscendKVStoreConnector(BaseConnector):
+    """Reuses KV from host memory, and from a Mooncake pool if one is configured."""
+
+    _scheduler: StoreScheduler
+    _worker: StoreWorker | None = None
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._options = store_options(vllm_config.kv_transfer_config)
+        self.keeps_victims = self._options.restore
+        if role == KVConnectorRole.SCHEDULER:
+            keyed = is_keyed(vllm_config, kv_cache_config, self._options)
+            admission = self._join_admission(engine.supported_groups(vllm_config, kv_cache_config))
+            self._scheduler = StoreScheduler(
+                vllm_config, kv_cache_config, admission, self._options, self._recorder, keyed
+            )
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        return convert("option 'use_layerwise'", extra_config.get("use_layerwise", False), bool)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    # The scheduler's calls.
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        pooled = self._scheduler.pooled_tokens(request, num_external_tokens)
+        return compat.hit_sources(host=num_external_tokens - pooled, external_unspecified=pooled)
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.will_free_blocks
+
+    def take_events(self) -> list[Any]:
+        return self._scheduler.events.take()
+
+    # A worker's calls.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        keyed = is_keyed(self._vllm_config, self._kv_cache_config, self._options)
+        cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
+        self.shutdown()  # A runner that profiles with a small cache registers twice.
+        self._worker = StoreWorker(self._vllm_config, cache, self._options, self._recorder, keyed)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        if self._worker:
+            self._worker.before_forward()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        if self._worker and self._options.use_layerwise:
+            self._worker.before_layer(layer_name)
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        if self._worker and self._options.use_layerwise:
+            self._worker.after_layer(layer_name)

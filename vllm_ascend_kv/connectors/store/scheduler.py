@@ -1,0 +1,264 @@
+"""The store's scheduler half. It owns the host tier's index, and decides what workers fetch, load and save.
+
+A hit is claimed only once its blocks are in the host tier, checked and held, so a load cannot fail.
+"""
+
+import logging
+from typing import Any
+
+from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.connectors.admission.review import MISS, WAIT, Admission, Match
+from vllm_ascend_kv.connectors.identity.fingerprint import fingerprint
+from vllm_ascend_kv.connectors.store.events import KVEvents
+from vllm_ascend_kv.connectors.store.metadata import StoreMetadata, TierDescription
+from vllm_ascend_kv.memory.layout import NULL_BLOCK
+from vllm_ascend_kv.metrics import Recorder
+from vllm_ascend_kv.options.connectors import StoreOptions
+from vllm_ascend_kv.options.mooncake_json import pool_settings
+from vllm_ascend_kv.store.fetcher import Fetcher
+from vllm_ascend_kv.store.jobs import CopyJob, DeviceBlock
+from vllm_ascend_kv.store.pool.lookup import PoolFinder
+from vllm_ascend_kv.store.pool.mooncake import MooncakePool
+from vllm_ascend_kv.store.pool.objects import ObjectCatalog
+from vllm_ascend_kv.store.request import StoreRequest
+from vllm_ascend_kv.store.saver import Saver
+from vllm_ascend_kv.store.step import StepJobs
+from vllm_ascend_kv.store.swap import SwapSpace
+from vllm_ascend_kv.store.tier import HostTierState
+
+logger = logging.getLogger("vllm.ascend_kv")
+
+
+class StoreScheduler:
+    """Unless it is `keyed`, it finds and saves no prefixes, and only swaps preempted requests out and in."""
+
+    def __init__(
+        self,
+        vllm_config: Any,
+        kv_cache_config: Any,
+        admission: Admission,
+        options: StoreOptions,
+        recorder: Recorder,
+        keyed: bool = True,
+    ) -> None:
+        self._vllm_config, self._admission, self._options, self._recorder = vllm_config, admission, options, recorder
+        self._groups, self._keyed = admission.groups, keyed
+        self._lookahead = compat.draft_lookahead(vllm_config)
+        # With drafts, the accepted state lies in one of several scratch blocks, and only the model runner knows which.
+        has_scratch_states = vllm_config.speculative_config and any(group.recurrent for group in self._groups)
+        self._can_swap = options.restore and not has_scratch_states
+        self._hashes_media = engine.hashes_media(vllm_config)
+        self.events = KVEvents(vllm_config, kv_cache_config)
+        self._fetcher: Fetcher | None = None
+        self._requests: dict[str, StoreRequest] = {}
+        self._loaded: set[str] = set()  # Requests that have not run since our load.
+        self._running: set[StoreRequest] = set()
+
+    def describe_workers(self, workers: list[TierDescription]) -> None:
+        options, catalog = self._options, None
+        self._tier = HostTierState(self._groups, [worker.capacity for worker in workers], self.events)
+        self._swap = SwapSpace(self._tier)
+        self._layouts, self._fingerprint = [worker.layout for worker in workers], {}
+        if self._keyed and (settings := pool_settings(options)):
+            self._fingerprint = fingerprint(self._vllm_config, options)
+            catalog = self._tier.step.catalog = ObjectCatalog(self._fingerprint, self._layouts)
+            if options.load:
+                pool = MooncakePool(settings, engine.host_address(options))
+                pool.open()
+                self._fetcher = Fetcher(
+                    self._tier, PoolFinder(pool, catalog, options.lookup_seconds), options, self._recorder
+                )
+        self._saver = Saver(self._tier, self._admission.ledger, catalog, options, self._recorder)
+        self._admission.identity.has_store |= self._keyed and bool(options.load)
+        is_named = catalog is None or options.weights_id is not None
+        self._admission.identity.follow(self._fingerprint.get("weights", ""), is_named, self._on_change)
+
+    def _on_change(self, weights: str | None) -> None:
+        """An adapter has been replaced, or the weights have, which then have this name."""
+        self._tier.index.clear()  # The latest steps have saved KV of the new ones under the old keys.
+        self._tier.step.drop_publishes()
+        for state in self._requests.values():
+            state.has_keys &= not state.scope.is_outdated
+        if weights and self._fingerprint:
+            catalog = self._tier.step.catalog = ObjectCatalog(self._fingerprint | {"weights": weights}, self._layouts)
+            if self._fetcher:
+                self._fetcher.finder.catalog = catalog
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._tier.ledger)
+
+    @property
+    def will_free_blocks(self) -> bool:
+        return bool(self._saver.leaving)
+
+    def close(self) -> None:
+        if self._fetcher:
+            self._fetcher.finder.close()
+
+    def reset(self) -> None:
+        """Empty the host tier, and save nothing that running requests have computed. The pool is others' too."""
+        self._tier.index.clear()
+        for state in self._requests.values():
+            self._stop_running(state)
+            self._release(state)
+            state.lookup = None
+            state.has_keys &= not state.request.num_computed_tokens
+
+    def _state(self, request: Any) -> StoreRequest:
+        """Made on first use, because not all of vllm-ascend's schedulers announce new requests."""
+        if request.request_id not in self._requests:
+            state = self._requests[request.request_id] = StoreRequest(
+                request, self._groups, self._lookahead, self._admission.loadable
+            )
+            state.has_keys &= self._keyed and (self._hashes_media or not request.mm_features)
+        return self._requests[request.request_id]
+
+    # Loading.
+
+    def _may_load(self, request: Any) -> bool:
+        wanted = self._options.load or (self._options.restore and request.num_preemptions)
+        return bool(wanted) and not compat.skips_external_kv(request)
+
+    def match(self, request: Any, local: int) -> Match:
+        state = self._state(request)
+        self._preempted(state)
+        may_wait = not self._admission.in_flight.must_not_wait(request)
+        if may_wait and (state.saves or (state.awaited and state.awaited.filling)):
+            return WAIT
+        if (tokens := self._swap.restorable(request, local)) is not None:
+            state.local, state.loads_async = local, may_wait
+            return Match(tokens - local, may_wait) if tokens > local else MISS
+        self._swap.release(request.request_id)
+        if not may_wait or not state.has_keys or not self._may_load(request):
+            return MISS
+        state.local, state.loads_async = local, self._options.load_async
+        # A prefill engine supplies the whole prompt, so only what host memory has in full is worth taking from here.
+        params = request.kv_transfer_params
+        has_supplier = isinstance(params, dict) and params.get("do_remote_prefill") and not request.num_preemptions
+        if self._fetcher and not state.asked_pool and not has_supplier and not self._fetcher.ask(state):
+            return WAIT
+        tokens = state.longest_hit(self._tier.index.get)
+        if (state.asked_pool or state.has_first_release_keys) and state.try_other_keys(tokens):
+            return self.match(request, local)
+        if tokens <= local or (has_supplier and tokens < state.longest_hit(lambda key: True)):
+            return MISS
+        state.awaited = next((entry for _, entry in self._tier.entries(state, tokens) if entry.filling), None)
+        return WAIT if state.awaited else Match(tokens - local, state.loads_async)
+
+    def allocated(self, request: Any, blocks: Any, external: int) -> None:
+        state = self._state(request)
+        if external:
+            tokens, tables = state.local + external, blocks.get_block_ids()
+            if request.request_id in self._swap:
+                found = self._swap.entries(request, state.local, tokens)
+            else:
+                found = self._tier.entries(state, tokens)
+            moves = [DeviceBlock(entry.key.group, tables[entry.key.group][at], entry.slot) for at, entry in found]
+            job = self._tier.ledger.open([entry for _, entry in found])
+            waiter = request.request_id if state.loads_async else ""
+            self._tier.step.loads.append(CopyJob(job, [move for move in moves if move.block != NULL_BLOCK], waiter))
+            self._loaded.add(request.request_id)
+            pooled = self.pooled_tokens(request, external)
+            self._recorder.record("tokens_total", pooled, "pool")
+            self._recorder.record("tokens_total", external - pooled, "host")
+            if request.num_preemptions:
+                self._recorder.record("restored_tokens_total", external)
+        self._release(state)
+
+    def pooled_tokens(self, request: Any, external: int) -> int:
+        state = self._state(request)
+        return 0 if state.fetched_from is None else min(external, max(0, state.local + external - state.fetched_from))
+
+    def _release(self, state: StoreRequest) -> None:
+        held, state.held, state.awaited = state.held, [], None
+        self._tier.index.release(held)
+        self._swap.release(state.request.request_id)
+
+    def swap_out(self, request: Any, tables: tuple[list[int], ...], tokens: int) -> bool:
+        """Keep the KV of a request that is about to be preempted."""
+        if not self._options.restore:
+            return False
+        state = self._state(request)
+        state.stop = tokens
+        if self._can_swap and self._swap.swap_out(state, tables, tokens):
+            return True
+        self._recorder.record("failures_total", label="no_swap_space")
+        reason = "the host tier is full; raise 'host_size'" if self._can_swap else "it has drafts and recurrent state"
+        logger.warning("The KV of the preempted request %r cannot be kept: %s", request.request_id, reason)
+        return False
+
+    def has_swapped_out(self, request_id: str) -> bool:
+        return request_id in self._swap
+
+    # Steps.
+
+    def build(self, output: Any) -> StoreMetadata:
+        for request_id in output.preempted_req_ids or ():
+            if request_id in self._requests:
+                self._preempted(self._requests[request_id])
+        runs_after_load = []
+        for request_id, admitted, blocks, start, stop in compat.scheduled_requests(output):
+            if (state := self._requests.get(request_id)) is None:
+                continue
+            if request_id in self._loaded:
+                self._loaded.remove(request_id)
+                runs_after_load.append(stop - start)
+            if admitted and blocks is not None:
+                if state.stop > start and state.request.num_preemptions:
+                    self._recorder.record("recomputed_tokens_total", min(state.stop, state.request.num_tokens) - start)
+                state.tables, state.start, state.saved = [list(table) for table in blocks], 0, [0] * len(blocks)
+                self._running.add(state)
+            elif state.tables is not None and blocks is not None:
+                for table, new in zip(state.tables, blocks, strict=True):
+                    table += new
+            state.start, state.stop = max(state.start, start), stop
+            # Later positions hold guesses: drafts, or a token that is not sampled yet.
+            self._saver.save(state, min(stop, state.request.num_tokens))
+        if self._fetcher:
+            self._fetcher.next_step()
+        step, self._tier.step = StoreMetadata(**vars(self._tier.step)), StepJobs()
+        step.longest_run = max(output.num_scheduled_tokens.values(), default=0)
+        step.shortest_run_after_load = min(runs_after_load, default=0)
+        step.idle = not self._running and not step.longest_run
+        self._recorder.record("host_blocks", len(self._tier.index))
+        return step
+
+    def receive(self, output: Any) -> None:
+        """`output` is what the workers' connectors report."""
+        if output.kv_connector_worker_meta:
+            self._tier.ledger.receive(output.kv_connector_worker_meta.reports)
+
+    def _preempted(self, state: StoreRequest) -> None:
+        if state.tables is None:
+            return
+        self._saver.count_unsaved(state, min(state.stop, state.request.num_tokens))
+        self._stop_running(state)
+        state.local, state.asked_pool, state.fetched_from = 0, False, None
+        if self._options.restore and state.has_keys and (tokens := state.longest_hit(self._tier.index.get)):
+            state.held = [entry for _, entry in self._tier.entries(state, tokens)]
+            self._tier.index.hold_again(state.held)
+
+    def _stop_running(self, state: StoreRequest) -> None:
+        state.tables = None
+        self._running.discard(state)
+        if state.saves:
+            self._saver.leaving.add(state)
+
+    def finished(self, request: Any, tables: Any) -> None:
+        if (state := self._requests.get(request.request_id)) is None:
+            return
+        if state.tables is not None:
+            state.tables = [list(table) for table in tables]
+            tokens = min(state.stop, max(request.num_prompt_tokens, request.num_tokens - 1))
+            self._saver.save(state, tokens)
+            self._saver.count_unsaved(state, tokens)
+        self._forget(request.request_id)
+
+    def _forget(self, request_id: str) -> None:
+        self._loaded.discard(request_id)
+        if state := self._requests.pop(request_id, None):
+            self._stop_running(state)
+            self._release(state)
+            if state.lookup:
+                state.lookup.answer.cancel()

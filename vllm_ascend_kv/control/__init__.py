@@ -1,0 +1,1 @@
+"""The authenticated message channel between processes, and the addresses that it uses."""

@@ -1,0 +1,64 @@
+"""Cuts plans into pieces that fit a staging slot or one call into a transport."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_ascend_kv.memory.plan import Int64Array, Plan, Repeat
+
+
+class RunBatch(NamedTuple):
+    """Plain runs, as the transports' libraries take them."""
+
+    sources: list[int]
+    targets: list[int]
+    lengths: list[int]
+
+    @classmethod
+    def of(cls, plan: Plan) -> "RunBatch":
+        return cls(plan.source.tolist(), plan.target.tolist(), plan.length.tolist())
+
+
+def joined(plans: Sequence[Plan]) -> list[Plan]:
+    """The same runs in as few plans as can hold them, without the empty ones."""
+    alike: dict[tuple[tuple[Repeat, ...], int], list[Plan]] = defaultdict(list)
+    for plan in plans:
+        if len(plan) and plan.runs_per_entry:
+            alike[plan.repeats, int(plan.length[0]) if plan.repeats else 0].append(plan)
+    result = []
+    for (repeats, _), members in alike.items():
+        source = np.concatenate([plan.source for plan in members], dtype=np.int64)
+        target = np.concatenate([plan.target for plan in members], dtype=np.int64)
+        length = np.concatenate([plan.length for plan in members], dtype=np.int64)
+        plan = Plan(source, target, length, repeats)
+        result.append(plan if length.all() else plan[length != 0])
+    return [plan for plan in result if len(plan)]
+
+
+def split_entries(plan: Plan, limit: int | Int64Array) -> Plan:
+    """The same bytes in order, in entries of at most `limit` bytes. Without repeats, each entry may have its own."""
+    while plan.repeats and int(plan.length[0]) * plan.runs_per_entry > limit:
+        outer, steps = plan.repeats[0], np.arange(plan.repeats[0].count)
+        source = np.add.outer(plan.source, steps * outer.source_stride).ravel()
+        target = np.add.outer(plan.target, steps * outer.target_stride).ravel()
+        plan = Plan(source, target, plan.length.repeat(outer.count), plan.repeats[1:])
+    if (plan.length <= limit).all():
+        return plan
+    parts = -(-plan.length // limit)
+    limit = np.broadcast_to(limit, len(plan)).repeat(parts)
+    offsets = (np.arange(parts.sum()) - (np.cumsum(parts) - parts).repeat(parts)) * limit
+    length = np.minimum(plan.length.repeat(parts) - offsets, limit)
+    return Plan(plan.source.repeat(parts) + offsets, plan.target.repeat(parts) + offsets, length)
+
+
+def cut(plan: Plan, max_bytes: int, max_entries: int) -> Iterator[Plan]:
+    """Consecutive pieces of a plan that has no empty runs."""
+    plan = split_entries(plan, max_bytes)
+    ends = np.cumsum(plan.length) * plan.runs_per_entry
+    first = taken = 0
+    while first < len(plan):
+        stop = min(int(ends.searchsorted(taken + max_bytes, "right")), first + max_entries)
+        yield plan[first:stop]
+        first, taken = stop, int(ends[stop - 1])

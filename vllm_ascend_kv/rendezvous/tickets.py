@@ -1,0 +1,87 @@
+"""What travels over HTTP so that P and D can find each other: tickets, and our proxy's callback.
+
+Both engines POST a `Registration` to the callback, one for each engine request. The proxy pairs visits by prompt digest
+and answers:
+
+    200  a `Pairing`
+    202  nothing yet, after at most `CALLBACK_HOLD_SECONDS`; the engine posts the same visit again
+    4xx  the transfer is unknown or over; the body says why
+"""
+
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+
+from vllm_ascend_kv.control.messages import Name
+from vllm_ascend_kv.control.trust import Trust
+
+CALLBACK_HOLD_SECONDS = 4.0
+MAX_CLAIMS = 16384
+# In D's `kv_transfer_params`: the proxy completes the answer if vllm-ascend's recompute scheduler ends the request.
+RESUBMITS = "resubmits"
+# Holds all of our proxy's parameters for an engine that might run another connector, which they could kill.
+SEALED = "ascend_kv"
+
+Url = Annotated[str, msgspec.Meta(max_length=2048, pattern=r"^https?://")]
+Claims = Annotated[int, msgspec.Meta(ge=0, le=MAX_CLAIMS)]
+
+
+class Signed(msgspec.Struct, frozen=True, kw_only=True):
+    signature: Annotated[str, msgspec.Meta(max_length=64)] = ""
+
+    def _signed_fields(self) -> dict[str, Any]:
+        return {name: value for name, value in msgspec.to_builtins(self).items() if name != "signature"}
+
+    def signed(self, trust: Trust) -> Self:
+        return msgspec.structs.replace(self, signature=trust.sign_fields(type(self).__name__, self._signed_fields()))
+
+    def is_authentic(self, trust: Trust) -> bool:
+        return trust.verify_fields(type(self).__name__, self._signed_fields(), self.signature)
+
+
+class Ticket(Signed, frozen=True):
+    """Says that the scheduler at `address` has this prompt, to give or to take."""
+
+    transfer: Name
+    digest: Name
+    address: Name
+    boot: Name
+
+
+class Invitation(Signed, frozen=True):
+    """Our proxy's instruction to one leg. P's offer can be claimed `claims` times, once for each of D's samples."""
+
+    transfer: Name
+    callback: Url
+    claims: Claims = 1
+
+
+class Registration(msgspec.Struct, frozen=True):
+    id: Name  # Repeated posts of one visit share it.
+    role: Literal["prefill", "decode"]
+    ticket: Ticket
+
+
+class Pairing(msgspec.Struct, frozen=True):
+    """D gets P's `ticket`, or None if P served the request without this prompt, in which case D computes it.
+
+    P gets the number of `claims` that were paired with its visit, once all are or no more can come.
+    """
+
+    ticket: Ticket | None = None
+    claims: Claims = 0
+
+
+def prefill_params(invitation: Invitation) -> dict[str, Any]:
+    """`kv_transfer_params` for P's leg."""
+    return {"do_remote_decode": True, "do_remote_prefill": False, "invitation": msgspec.to_builtins(invitation)}
+
+
+def decode_params(invitation: Invitation) -> dict[str, Any]:
+    """`kv_transfer_params` for D's leg."""
+    return {"do_remote_decode": False, "do_remote_prefill": True, "invitation": msgspec.to_builtins(invitation)}
+
+
+def no_prefill_params(reason: str) -> dict[str, Any]:
+    """`kv_transfer_params` for D when no P is left: its `kv_load_failure_policy` decides."""
+    return {"do_remote_decode": False, "do_remote_prefill": True, "prefill_failed": reason[:500]}

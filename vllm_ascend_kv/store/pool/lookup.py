@@ -1,0 +1,159 @@
+"""Finds blocks in the pool for the scheduler, on a thread of its own.
+
+Lookups that are open at the same time share their calls to the master, the oldest first, and none may fill a call.
+So a burst needs few round trips, and one long prompt does not hold up the rest.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TypeVar
+
+from vllm_ascend_kv.store.jobs import Cuts
+from vllm_ascend_kv.store.keys import BlockKey
+from vllm_ascend_kv.store.pool.mooncake import MooncakePool
+from vllm_ascend_kv.store.pool.objects import ObjectCatalog
+from vllm_ascend_kv.threads import DaemonExecutor
+
+logger = logging.getLogger("vllm.ascend_kv")
+
+Found = dict[BlockKey, Cuts]
+MAX_WRITER_SHAPES = 4
+MAX_CALL_NAMES = 4096  # A healthy master answers a call in milliseconds, however many lookups wait.
+MAX_SHARE_NAMES = MAX_CALL_NAMES // 4
+
+T = TypeVar("T")
+Search = Generator[list[str], list[bool], T]  # Yields object names, and is sent whether each of them exists.
+
+
+@dataclass
+class Lookup:
+    """One request's search of the pool. Cancelling `answer` ends it."""
+
+    search: Search[Found]
+    deadline: float
+    calls_before: int  # How many calls the master had answered when it began.
+    answer: Future[Found] = field(default_factory=Future)
+    names: list[str] | None = None  # What the search has last asked.
+    exists: list[bool] = field(default_factory=list)  # As much of the reply as has come.
+    held_when_full: int | None = None  # The host tier's held blocks when it last had no room for the hit.
+
+
+class PoolFinder:
+    """Runs lookups, and tells a master that has stopped answering from a queue of our own."""
+
+    def __init__(self, pool: MooncakePool, catalog: ObjectCatalog, seconds: float) -> None:
+        self.pool, self.catalog, self._seconds = pool, catalog, seconds
+        self._open: deque[Lookup] = deque()
+        self._calls = 0
+        self._calling_since: float | None = None
+        self._lane = DaemonExecutor("lookup")
+
+    def start(self, groups: Sequence[list[BlockKey]]) -> Lookup:
+        """`groups` has the wanted keys of each cache group, in the prompt's order."""
+        lookup = Lookup(self._find_all(groups), time.monotonic() + self._seconds, self._calls)
+        self._open.append(lookup)
+        self._lane.submit(self._serve)
+        return lookup
+
+    def gives_up(self, lookup: Lookup) -> bool:
+        """Whether an unanswered lookup has waited enough. Only a call that is itself late suspends the pool."""
+        now, since = time.monotonic(), self._calling_since
+        if since is not None and now - since >= self._seconds:
+            self.pool.suspend("its master took longer than 'lookup_seconds' to answer")
+            return True
+        # A call starts just after its lookup. If the master has been silent since, stay to see that call become late.
+        is_silent = self._calls == lookup.calls_before
+        return now >= lookup.deadline + (self._seconds if is_silent else 0)
+
+    def _serve(self) -> None:
+        while self._open:
+            shares: list[tuple[Lookup, int]] = []
+            names: list[str] = []
+            while self._open and len(names) < MAX_CALL_NAMES:
+                lookup = self._open.popleft()
+                if share := self._next_names(lookup, min(MAX_SHARE_NAMES, MAX_CALL_NAMES - len(names))):
+                    shares.append((lookup, len(share)))
+                    names += share
+            if not names:
+                continue
+            try:
+                exists = iter(self._call(names))
+            except Exception as error:
+                for lookup, _ in shares:
+                    _fail(lookup, error)
+                continue
+            for lookup, count in shares:
+                lookup.exists += islice(exists, count)
+            self._open.extendleft([lookup for lookup, _ in reversed(shares) if self._next_names(lookup, 1)])
+
+    def _next_names(self, lookup: Lookup, most: int) -> list[str]:
+        """What the lookup must ask next. Nothing means that it has ended."""
+        try:
+            while not lookup.answer.done():
+                if lookup.names is None:
+                    lookup.names = next(lookup.search)
+                elif (known := len(lookup.exists)) < len(lookup.names):
+                    return lookup.names[known : known + most]
+                else:
+                    lookup.names, lookup.exists = lookup.search.send(lookup.exists), []
+        except StopIteration as end:
+            if lookup.answer.set_running_or_notify_cancel():
+                lookup.answer.set_result(end.value)
+        except Exception as error:
+            _fail(lookup, error)
+        return []
+
+    def _call(self, names: list[str]) -> list[bool]:
+        self._calling_since = time.monotonic()
+        try:
+            return self.pool.exist(names)
+        finally:
+            self._calling_since, self._calls = None, self._calls + 1
+
+    def _find_all(self, groups: Sequence[list[BlockKey]]) -> Search[Found]:
+        found: Found = {}
+        for keys in groups:
+            found |= yield from self._find(keys)
+        return found
+
+    def _find(self, keys: list[BlockKey]) -> Search[Found]:
+        """Look for blocks as this engine would write them, then as did the writer of the first one still missing."""
+        found: Found = {}
+        tried: list[Cuts] = []
+        cuts = self.catalog.own_cuts(keys[0].group) if keys else None
+        while cuts is not None and cuts not in tried and len(tried) < MAX_WRITER_SHAPES:
+            tried.append(cuts)
+            names = [self.catalog.names(key, cuts) for key in keys]
+            exists = iter((yield [name for block in names for name in block]))
+            found |= {key: cuts for key, block in zip(keys, names, strict=True) if all([*islice(exists, len(block))])}
+            keys = [key for key in keys if key not in found]
+            cuts = (yield from self._writers_cuts(keys[0])) if keys else None
+        return found
+
+    def _writers_cuts(self, key: BlockKey) -> Search[Cuts | None]:
+        """Follow the block's first head from the first layer to the last, asking for every run that could come next."""
+        all_cuts = []
+        for section in self.catalog.sections[key.group]:
+            cuts = [0]
+            while stops := range(cuts[-1] + 1, len(section.layers) + 1):
+                exists = yield [section.name(key, 0, cuts[-1], stop) for stop in stops]
+                if not any(exists):
+                    return None
+                cuts.append(max(stop for stop, present in zip(stops, exists, strict=True) if present))
+            all_cuts.append(tuple(cuts))
+        return tuple(all_cuts)
+
+    def close(self) -> None:
+        self.pool.close()
+        self._lane.close()
+
+
+def _fail(lookup: Lookup, error: Exception) -> None:
+    logger.error("A lookup in the KV pool failed", exc_info=error)
+    if lookup.answer.set_running_or_notify_cancel():
+        lookup.answer.set_exception(error)

@@ -1,0 +1,175 @@
+"""A client of a Mooncake Store. Its calls block, so they belong on a `Lane`. A fault is a miss, never an error."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from vllm_ascend_kv.memory.device import Device
+from vllm_ascend_kv.memory.plan import Region
+from vllm_ascend_kv.options.mooncake_json import PEER_TO_PEER, PoolSettings, split_master
+from vllm_ascend_kv.transport.backends.mooncake import prepare_environment, shared_engine
+
+logger = logging.getLogger("vllm.ascend_kv")
+
+FULL, MISSING = -200, -704
+_MASTER_UNREACHABLE = {-900, -901}
+PROBE_SECONDS = 1.0
+RETRY_SECONDS = 1.0
+EVICTION_DELAYS = (0, 0.02, 0.05, 0.1)  # A full pool refuses a put, and only then makes room.
+
+
+def master_answers(address: str) -> bool:
+    """A frozen master's kernel still accepts connections, but only a live master hangs up after we do."""
+    try:
+        with socket.create_connection(split_master(address), PROBE_SECONDS) as connection:
+            connection.shutdown(socket.SHUT_WR)
+            connection.recv(1)
+    except OSError:
+        return False
+    return True
+
+
+class MooncakePool:
+    """Without a `device` it can only look keys up, and opens no port. With one, it moves bytes within `buffers`."""
+
+    def __init__(
+        self, settings: PoolSettings, host: str, device: Device | None = None, buffers: Sequence[Region] = ()
+    ) -> None:
+        prepare_environment()
+        # `setup` holds the GIL, by default for 90 s if the master dies just after our probe.
+        os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "1")
+        os.environ.setdefault("MC_RPC_TIMEOUT_MS", "3000")
+        try:
+            from mooncake import store
+        except ImportError as error:
+            raise RuntimeError(f"the pool needs Mooncake and libibverbs1: {error}") from error
+        self._library, self._settings, self._host, self._device, self._buffers = store, settings, host, device, buffers
+        self._engine = None
+        own_protocol = device is not None and device.kind == "cpu" and settings.protocol not in ("", "tcp", "ascend")
+        if device is not None and settings.metadata_server == PEER_TO_PEER and not own_protocol:
+            self._engine = shared_engine(host, device)
+            self._engine.register(buffers)
+        if device is not None and settings.enable_ssd_offload:
+            self._ssd_folder = os.path.join(settings.ssd_offload_path, f"rank_{device.index}")
+            os.makedirs(self._ssd_folder, exist_ok=True)
+        self._placement = store.ReplicateConfig()
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+        self.client: Any = None
+        self.available = False
+
+    def open(self) -> None:
+        """Try to connect now, and failing that in the background."""
+        self.available = True
+        if not self.connect():
+            self.suspend("its master does not answer")
+
+    def suspend(self, reason: str, seconds: float = RETRY_SECONDS) -> None:
+        """Be unavailable for `seconds`, and then until the master answers."""
+        with self._lock:
+            if not self.available:
+                return
+            self.available = False
+        logger.warning("Going on without the KV pool at %s: %s", self._settings.master_server_address, reason)
+        threading.Thread(target=self._recover, args=(seconds,), name="kv-pool", daemon=True).start()
+
+    def _recover(self, seconds: float) -> None:
+        if self._device:
+            self._device.enter_thread()
+        while not self._closed.wait(seconds):
+            if self.connect():
+                logger.info("The KV pool at %s is in use again", self._settings.master_server_address)
+                self.available = True
+                return
+            seconds = RETRY_SECONDS
+
+    def connect(self) -> bool:
+        """Once a client exists, Mooncake itself rejoins a restarted master."""
+        if not master_answers(self._settings.master_server_address):
+            return False
+        self.client = self.client or self._new_client()
+        return self.client is not None
+
+    def _new_client(self) -> Any:
+        settings, client = self._settings, self._library.MooncakeDistributedStore()
+        extra: dict[str, Any] = {} if settings.tenant_id == "default" else {"tenant_id": settings.tenant_id}
+        if self._device is None:
+            arguments = self._host, PEER_TO_PEER, 0, 0, "rpc_only", ""
+        else:
+            name, protocol = self._host, settings.protocol or "tcp"
+            if self._engine:
+                name, protocol, extra["engine"] = (
+                    self._engine.name,
+                    self._engine.protocol,
+                    self._engine.raw.get_engine(),
+                )
+            if settings.enable_ssd_offload and settings.global_segment_size:
+                extra.update(enable_ssd_offload=True, ssd_offload_path=self._ssd_folder)
+            sizes = int(settings.global_segment_size), int(settings.local_buffer_size)
+            arguments = name, settings.metadata_server, *sizes, protocol, settings.device_name
+        status = client.setup(*arguments, settings.master_server_address, **extra)
+        for buffer in () if self._engine else self._buffers:
+            status = status or client.register_buffer(buffer.start, buffer.size)
+        if status:
+            logger.warning("Mooncake's store client did not start (status %d)", status)
+            return None
+        if self._device and settings.preferred_segment and settings.global_segment_size:
+            self._placement.preferred_segment = client.get_hostname()
+        return client
+
+    def exist(self, names: list[str]) -> list[bool]:
+        """This also counts as a use of the objects, and keeps them from eviction for ten seconds."""
+        return [status == 1 for status in self._call("batch_is_exist", names)]
+
+    def get(self, names: list[str], addresses: list[int], sizes: list[int]) -> list[int]:
+        """Each object's size, or a negative status. The names must differ. After a failure, bytes may still land."""
+        return self._call("batch_get_into_multi_buffers", names, [[a] for a in addresses], [[s] for s in sizes])
+
+    def put(self, names: list[str], addresses: list[int], sizes: list[int]) -> list[int]:
+        """Zero for each object that is stored, or a negative status."""
+        statuses = [FULL] * len(names)
+        for delay in EVICTION_DELAYS:
+            if not (unplaced := [index for index, status in enumerate(statuses) if status == FULL]):
+                break
+            time.sleep(delay)
+            batch = [(names[index], [addresses[index]], [sizes[index]]) for index in unplaced]
+            results = self._call("batch_put_from_multi_buffers", *map(list, zip(*batch, strict=True)), self._placement)
+            for index, status in zip(unplaced, results, strict=True):
+                statuses[index] = status
+        return statuses
+
+    def put_pinned(self, name: str, value: bytes) -> None:
+        """Store a small object that is never evicted."""
+        assert self._device and self._engine
+        buffer, placement = self._device.allocate_host(len(value)), self._library.ReplicateConfig()
+        buffer.tensor.numpy().data[:], placement.with_hard_pin = value, True
+        self._engine.register([buffer.region])
+        self.client.put_from(name, buffer.region.start, len(value), placement)
+        self._engine.unregister([buffer.region])
+
+    def size(self, name: str) -> int:
+        """The object's length, or a negative status."""
+        return self.client.get_size(name) if self.available else MISSING
+
+    def remove(self, name: str) -> None:
+        if self.available:
+            self.client.remove(name, True)
+
+    def _call(self, method: str, names: list[str], *arguments: Any) -> list[int]:
+        statuses = getattr(self.client, method)(names, *arguments) if names and self.available else []
+        if not _MASTER_UNREACHABLE.isdisjoint(statuses):
+            self.suspend("its master does not answer")
+        return statuses if len(statuses) == len(names) else [min(_MASTER_UNREACHABLE)] * len(names)
+
+    def close(self) -> None:
+        """Mooncake crashes if a client is closed during a call, so ours ends with its last reference instead."""
+        with self._lock:
+            self.available = False
+        self._closed.set()
+        self.client = None
+        if self._engine:
+            self._engine.unregister(self._buffers)

@@ -1,0 +1,88 @@
+"""Keeps all the KV of a preempted request in the host tier, so that it resumes without a prefill.
+
+1. vllm-ascend's recompute scheduler names a victim. Each of its blocks that the tier lacks gets a slot.
+2. The workers copy those blocks as that step begins, before anything can overwrite them.
+3. When the request returns, its slots are loaded into its new blocks, and released.
+"""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_ascend_kv.memory.layout import NULL_BLOCK
+from vllm_ascend_kv.store.index import Entry
+from vllm_ascend_kv.store.jobs import DeviceBlock
+from vllm_ascend_kv.store.keys import DIGEST_BYTES, BlockKey
+from vllm_ascend_kv.store.request import StoreRequest
+from vllm_ascend_kv.store.tier import HostTierState
+
+
+@dataclass
+class _SwappedOut:
+    """One victim's KV."""
+
+    tokens: int  # As vLLM counted them, which includes the drafts of a step that was still running.
+    entries: dict[tuple[int, int], Entry]  # By cache group and position in its block table.
+
+
+class SwapSpace:
+    """The victims whose KV is in the host tier. For the scheduler's thread only."""
+
+    def __init__(self, tier: HostTierState) -> None:
+        self._tier = tier
+        self._victims: dict[str, _SwappedOut] = {}
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._victims
+
+    def swap_out(self, state: StoreRequest, tables: tuple[list[int], ...], tokens: int) -> bool:
+        """False if the tier has no room for all of the first `tokens` tokens."""
+        index, entries, lacking = self._tier.index, {}, []
+        for number, (group, table) in enumerate(zip(self._tier.groups, tables, strict=True)):
+            keys, needed = state.keys(number) if state.has_keys else [], group.needed_blocks(tokens)
+            # A window may turn out to end earlier, when drafts are rejected, so whatever vLLM still holds is kept.
+            for position in range(needed.start if group.recurrent else 0, min(needed.stop, len(table))):
+                if position < len(keys) and (entry := index.get(keys[position])) and not entry.filling:
+                    entries[number, position] = entry
+                elif table[position] != NULL_BLOCK:
+                    lacking.append((number, position))
+        index.hold_again(list(entries.values()))
+        moves = []
+        for number, position in lacking if len(lacking) <= index.capacity - index.held else ():
+            if (entry := index.hold(BlockKey(number, os.urandom(DIGEST_BYTES)))) is None:
+                break
+            index.forget(entry)  # No other request can use it, so its slot is free as soon as it is released.
+            entries[number, position] = entry
+            moves.append(DeviceBlock(number, tables[number][position], entry.slot))
+        if len(moves) < len(lacking):
+            index.release(list(entries.values()))
+            return False
+        self._victims[state.request.request_id] = _SwappedOut(tokens, entries)
+        self._tier.step.swap_outs += moves
+        return True
+
+    def restorable(self, request: Any, local_hit: int) -> int | None:
+        """How many tokens the request has once it is swapped in, or None if it cannot be."""
+        if (victim := self._victims.get(request.request_id)) is None:
+            return None
+        tokens = min(victim.tokens, request.num_tokens - 1)
+        if tokens != victim.tokens and any(group.recurrent for group in self._tier.groups):
+            return None  # A state cannot step back.
+        return tokens if all(place in victim.entries for place in self._places(local_hit, tokens)) else None
+
+    def entries(self, request: Any, local_hit: int, tokens: int) -> list[tuple[int, Entry]]:
+        """What to load, each with its position in its group's block table."""
+        entries = self._victims[request.request_id].entries
+        return [(position, entries[group, position]) for group, position in self._places(local_hit, tokens)]
+
+    def _places(self, local_hit: int, tokens: int) -> list[tuple[int, int]]:
+        return [
+            (number, position)
+            for number, group in enumerate(self._tier.groups)
+            for position in group.needed_blocks(tokens)
+            if position >= local_hit // group.block_size
+        ]
+
+    def release(self, request_id: str) -> None:
+        if victim := self._victims.pop(request_id, None):
+            self._tier.index.release(list(victim.entries.values()))

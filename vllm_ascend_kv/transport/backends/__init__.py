@@ -1,0 +1,1 @@
+"""One module for each value of the option `transport`, each with an `open_transport`."""
