@@ -23,8 +23,10 @@ class Fetcher:
     def __init__(self, tier: HostTierState, finder: PoolFinder, options: StoreOptions, recorder: Recorder) -> None:
         self._tier, self.finder, self._options, self._recorder = tier, finder, options, recorder
         self._grace = LOOKUP_GRACE_SECONDS
+        self._fetched_for: set[StoreRequest] = set()  # They give their slots back once vLLM admits them.
 
     def next_step(self) -> None:
+        self._fetched_for = {state for state in self._fetched_for if state.held}
         self._grace = LOOKUP_GRACE_SECONDS
 
     def ask(self, state: StoreRequest) -> bool:
@@ -46,7 +48,8 @@ class Fetcher:
             lookup.answer.cancel()
             self._recorder.record("failures_total", 1, "pool_lookup")
         elif not lookup.answer.exception():
-            may_wait = bool(self._tier.ledger) and time.monotonic() < lookup.deadline + self._options.fetch_seconds
+            expects_room = bool(self._tier.ledger or self._fetched_for)
+            may_wait = expects_room and time.monotonic() < lookup.deadline + self._options.fetch_seconds
             # Measuring the hit takes as long as the prompt is, so it is repeated only when the room has changed.
             is_still_full = may_wait and lookup.held_when_full == self._tier.index.held
             if is_still_full or not self._fetch(state, lookup.answer.result(), may_wait):
@@ -87,6 +90,7 @@ class Fetcher:
                     state.fetched_from = position * self._tier.groups[key.group].block_size
         self._tier.index.release(present)
         if new:
+            self._fetched_for.add(state)
             items = [PoolBlock(entry.key, entry.slot, found[entry.key]) for entry in new]
             self._tier.step.fetches.append(PoolJob(self._tier.ledger.open(new, partial(self._fetched, new)), items))
         return True
