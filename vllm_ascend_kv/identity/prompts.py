@@ -1,11 +1,64 @@
 """What, beside its tokens and the engine's fingerprint, decides one request's KV."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+
+
+class PromptAdapter(Protocol):
+    """The fields of vLLM's `LoRARequest` that this package reads."""
+
+    @property
+    def lora_name(self) -> str: ...
+    @property
+    def lora_path(self) -> str: ...
+
+
+class MediaPosition(Protocol):
+    """The fields of vLLM's `PlaceholderRange` that this package reads."""
+
+    @property
+    def offset(self) -> int: ...
+    @property
+    def length(self) -> int: ...
+
+
+class MediaFeature(Protocol):
+    """The fields of vLLM's `MultiModalFeatureSpec` that this package reads."""
+
+    @property
+    def identifier(self) -> str: ...
+    @property
+    def mm_position(self) -> MediaPosition: ...
+
+
+class PromptRequest(Protocol):
+    """The fields of vLLM's `Request` that decide its KV, for the packages that do not import vLLM."""
+
+    @property
+    def request_id(self) -> str: ...
+    @property
+    def all_token_ids(self) -> Sequence[int]: ...
+    @property
+    def num_tokens(self) -> int: ...
+    @property
+    def num_prompt_tokens(self) -> int: ...
+    @property
+    def prompt_embeds(self) -> torch.Tensor | None: ...
+    @property
+    def prompt_is_token_ids(self) -> Sequence[bool] | None: ...
+    @property
+    def resumable(self) -> bool: ...
+    @property
+    def mm_features(self) -> Sequence[MediaFeature]: ...
+    @property
+    def lora_request(self) -> PromptAdapter | None: ...
+    @property
+    def cache_salt(self) -> str | None: ...
 
 
 class Media(NamedTuple):
@@ -28,15 +81,15 @@ class RequestScope:
     first_release: "RequestScope | None" = None  # The same as the first release's pool keys have it, if that differs.
 
 
-def scope_of(request: Any) -> RequestScope:
+def scope_of(request: PromptRequest) -> RequestScope:
     """The scope that the engine gave the request, or else what the request alone says."""
     if scope := getattr(request, "ascend_kv_scope", None):
         return scope
     lora = request.lora_request
-    return RequestScope(request.cache_salt, lora and ascii((lora.lora_name, lora.lora_path)))
+    return RequestScope(request.cache_salt, ascii((lora.lora_name, lora.lora_path)) if lora else None)
 
 
-def media_of(request: Any, scope: RequestScope) -> list[Media]:
+def media_of(request: PromptRequest, scope: RequestScope) -> list[Media]:
     names = scope.media_names
     return [
         Media(item.mm_position.offset, item.mm_position.length, names.get(item.identifier, item.identifier))
@@ -44,7 +97,7 @@ def media_of(request: Any, scope: RequestScope) -> list[Media]:
     ]
 
 
-def prompt_digest(request: Any) -> str:
+def prompt_digest(request: PromptRequest) -> str:
     """Covers every input that decides the prompt's KV. The part for the media, if there are any, follows a plus."""
     scope = scope_of(request)
     digest = hashlib.sha256(ascii((request.num_prompt_tokens, scope.adapter, scope.salt)).encode())
