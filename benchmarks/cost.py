@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.cost [waiting] [pausing] [lookups] [peers] [proxy]
 
-Engines are vLLM's real scheduler in this process, around the tests' fake model. Times are CPU times, so that a busy
+Engines are vLLM's real scheduler in this process, around the harness's fake model. Times are CPU times, so that a busy
 machine distorts them less; compare them within one run.
 """
 

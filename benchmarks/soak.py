@@ -30,6 +30,8 @@ ALLOWED_GROWTH = {"memory_mib": 64, "threads": 4, "descriptors": 16}
 
 @dataclass
 class Case:
+    """A request's body, and a lone engine's answer to it."""
+
     body: dict[str, Any]
     expected: dict[str, Any]
 

@@ -34,6 +34,8 @@ class Idle:
 
 
 class TorchOnCpu:
+    """The `torch` module, except that every `torch.device(...)` is the CPU."""
+
     def __getattr__(self, name):
         return (lambda _: torch.device("cpu")) if name == "device" else getattr(torch, name)
 

@@ -13,11 +13,13 @@ LOGPROB_TOLERANCE = 0.25
 
 
 class WrongAnswer(Exception):
-    pass
+    """A contender's answer failed a check, so its times mean nothing."""
 
 
 @dataclass
 class Answer:
+    """A streamed completion, with the times at which it was asked for and arrived."""
+
     sent: float = 0.0
     times: list[float] = field(default_factory=list)  # Each token's arrival.
     tokens: list[str] = field(default_factory=list)

@@ -11,7 +11,10 @@ MOONCAKE_ENV = {"MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": 65535, "MC_FORCE_TCP": 1
 
 
 class Contender(NamedTuple):
-    """`engine` maps a free port to an engine's KV configuration and environment. `params` says where P is."""
+    """A connector to measure, or the single engine, with its settings.
+
+    `engine` maps a free port to an engine's KV configuration and environment. `params` says where P is.
+    """
 
     label: str
     engine: Callable[[int], tuple[dict, dict]] | None = None

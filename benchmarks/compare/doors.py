@@ -1,4 +1,4 @@
-"""A front door for each peer's protocol, on the same libraries as our proxy. It does nothing but start the two legs.
+"""A router for each peer's protocol, on the same libraries as our proxy. It only sends the requests to P and D.
 
 Usage: python -m benchmarks.compare.doors PROTOCOL HOST:PORT PREFILL_URL DECODE_URL PARAMS_JSON
 """
@@ -18,6 +18,8 @@ DECODE = {"do_remote_decode": False, "do_remote_prefill": True}
 
 
 class Door:
+    """A minimal router before one P and one D. `protocol` names the method that orders the two requests."""
+
     def __init__(self, protocol, address, prefill_url, decode_url, params):
         self._protocol, self._address = getattr(self, protocol), address
         self._prefill_url, self._decode_url, self._params = prefill_url, decode_url, msgspec.json.decode(params)

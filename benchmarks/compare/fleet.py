@@ -1,4 +1,4 @@
-"""Starts each contender's engines and front door, or puts a door before engines that already run."""
+"""Starts each contender's engines and router, or puts a router before engines that already run."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ PEER_PORT = 8998  # Mooncake's default bootstrap port, for engines that already 
 
 @dataclass
 class Deployment:
-    """A single engine is its own P and D."""
+    """One contender's running engines, and the URL that clients use. A single engine is its own P and D."""
 
     name: str
     contender: Contender

@@ -20,7 +20,7 @@ SCALING = {"tokens": (400, 8, 1), "requests": (64, 12, 1), "peers": (64, 20, 2)}
 
 
 class Hooks(RigEngine):
-    """Its layers call the hooks and compute nothing."""
+    """An in-process engine for timing the layer hooks. Its layers call the hooks and compute nothing."""
 
     layer_seconds = 0
 

@@ -1,4 +1,4 @@
-"""A relay in front of P, so that P's leg is timed on the client's clock, and alike for every contender."""
+"""A relay in front of P, which times the request to P on the client's clock, alike for every contender."""
 
 import contextlib
 import select
@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 
 class Tap(socketserver.ThreadingTCPServer):
-    """`asked` and `answered` are the times of the latest POST and of its reply."""
+    """A TCP relay before one engine. `asked` and `answered` are the times of the latest POST and of its reply."""
 
     daemon_threads = True
     request_queue_size = 1024
@@ -28,6 +28,8 @@ class Tap(socketserver.ThreadingTCPServer):
 
 
 class _Relay(socketserver.BaseRequestHandler):
+    """Copies one connection's bytes both ways, and notes when a POST and its reply begin."""
+
     def handle(self):
         tap, client, posted = self.server, self.request, False
         with contextlib.suppress(OSError), socket.create_connection(tap.target) as engine:

@@ -10,6 +10,8 @@ CACHE = Path(__file__).parents[2] / ".venv" / "peers"
 
 
 class Wheels(NamedTuple):
+    """A peer's packages, unpacked without their dependencies into a folder of their own."""
+
     requirements: tuple[str, ...]
     pip_options: tuple[str, ...] = ()
 

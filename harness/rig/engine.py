@@ -58,6 +58,8 @@ kv_cache_utils.init_none_hash(sha256)
 
 @dataclass
 class Rank:
+    """One worker of an engine: its place in PP and TP, its layers, their caches and its connector."""
+
     pp_rank: int
     tp_rank: int
     layers: tuple
@@ -66,7 +68,9 @@ class Rank:
 
 
 class RigEngine:
-    """`allocate` is a function like those of `fake_model.allocator`. `partition` gives each PP stage's layer count.
+    """An engine in this process: vLLM's scheduler, and a connector and a fake model for each rank.
+
+    `allocate` is a function like those of `fake_model.allocator`. `partition` gives each PP stage's layer count.
 
     `hooks` is "named", "unnamed", "repeated" or "none". `configure` may change the `VllmConfig` before it is used.
     `after_layer`, if set later, is called with each layer's name in the middle of a step.

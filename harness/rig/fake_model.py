@@ -8,11 +8,13 @@ import torch
 
 
 class WrongKV(AssertionError):
-    pass
+    """The fake model read a value from the cache that it would not have written there."""
 
 
 @dataclass(frozen=True)
 class FakeLayer:
+    """The kind and shape of one layer's cache in the fake model."""
+
     name: str
     kind: str = "full"  # or "window", "mla" or "state"
     heads: int = 4  # Over all ranks.

@@ -9,14 +9,14 @@ PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
 def prefill_first(p, prompt, **fields):
-    """Run P's leg to its end, as vllm-router does, and return the parameters for D's."""
+    """Run the request to P to its end, as vllm-router does, and return the parameters for the request to D."""
     request = p.submit(prompt, PREFILL, max_tokens=1, **fields)
     run(p, until=request.is_finished)
     return p.returned_params[request.request_id]
 
 
 def both_at_once(p, d, prompt, max_tokens=3, **fields):
-    """Submit both legs, and pair them as our proxy would. Returns P's request and D's."""
+    """Submit the requests to P and D, and pair them as our proxy would. Returns P's request and D's."""
     invitation, visits = {"transfer": secrets.token_hex(8), "callback": "http://127.0.0.1/unused"}, {}
 
     def submit(engine, params, max_tokens):

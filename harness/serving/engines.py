@@ -63,6 +63,8 @@ running = set()  # conftest.py shows their logs when a test fails
 
 
 class _Launcher:
+    """A process that has imported vLLM once, and forks a `vllm` command for each request."""
+
     def __init__(self, platform, env):
         self._process = subprocess.Popen(
             [sys.executable, "-m", "harness.serving.launcher", platform.name],

@@ -14,7 +14,10 @@ def store_config(role="both", connector="AscendKVStoreConnector", **options):
 
 
 class PoolServers:
-    """With `started=False` the address is chosen, but nothing listens there until `start`."""
+    """A Mooncake master and the owner of a segment, as processes on loopback.
+
+    With `started=False` the address is chosen, but nothing listens there until `start`.
+    """
 
     def __init__(self, size="256MB", master_flags=(), started=True):
         self._size, self._master_flags = size, master_flags

@@ -22,7 +22,10 @@ def _is_alive(process):
 
 
 class Command:
-    """Runs in a session of its own. Leaving the block kills whatever is left of that session."""
+    """A command that runs as a child process.
+
+    Runs in a session of its own. Leaving the block kills whatever is left of that session.
+    """
 
     def __init__(self, *arguments, env=None, cwd=None):
         self._seen = set()

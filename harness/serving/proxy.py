@@ -24,7 +24,10 @@ def metric_at(url, name, **labels):
 
 
 class Proxy:
-    """`with Proxy([p.url], [d.url]) as proxy:`. It is entered once it listens, whatever the engines' health."""
+    """A running `ascend-kv proxy`.
+
+    `with Proxy([p.url], [d.url]) as proxy:`. It is entered once it listens, whatever the engines' health.
+    """
 
     def __init__(self, prefill_urls, decode_urls, env=None, args=()):
         with socket.create_server(("127.0.0.1", 0)) as free:
