@@ -9,6 +9,8 @@ SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 
 
 class Metric(NamedTuple):
+    """The definition of one Prometheus metric, which has at most one label."""
+
     kind: Literal["counter", "gauge", "histogram"]
     help: str
     label: str = ""
@@ -16,6 +18,8 @@ class Metric(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """Why a load or a save failed."""
+
     cause: str  # A label of the failures metric, so one of a few fixed words.
     detail: str
 
@@ -45,6 +49,7 @@ Samples = dict[str, Any]
 
 
 def merge(into: Samples, newer: Samples) -> Samples:
+    """Add `newer` to `into`: counters sum, observations accumulate, and gauges are replaced."""
     for key, value in newer.items():
         is_gauge = METRICS[key.partition(":")[0]].kind == "gauge"
         into[key] = value if is_gauge or key not in into else into[key] + value
@@ -52,7 +57,7 @@ def merge(into: Samples, newer: Samples) -> Samples:
 
 
 class Recorder:
-    """Collects samples until `take`. A gauge is set by one process only."""
+    """Collects samples until `take`. Any thread may call it. A gauge must be set by one process only."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -67,7 +72,8 @@ class Recorder:
             logging.getLogger("vllm.ascend_kv").exception("The metric %s could not be recorded", name)
 
     def _record(self, name: str, value: float, label: str) -> None:
-        key, kind = f"{name}:{label}" if label else name, METRICS[name].kind
+        key = f"{name}:{label}" if label else name
+        kind = METRICS[name].kind
         with self._lock:
             if kind == "gauge":
                 if self._gauges.get(key) == value:

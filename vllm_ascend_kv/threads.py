@@ -17,6 +17,7 @@ class ErrorLatch:
     """Carries an exception from a background thread to the thread that runs the engine, where it ends the engine.
 
     It is for work that serves no single request. Going on without that work would leave requests waiting for ever.
+    Any thread may `guard` its work, which keeps the first exception. The engine's thread calls `check`, which raises.
     """
 
     def __init__(self) -> None:
@@ -37,9 +38,10 @@ class ErrorLatch:
 
 
 class DaemonExecutor:
-    """Threads that start calls in order. Unlike an executor's, they cannot keep a process from ending.
+    """Threads that start calls in order. Unlike a `ThreadPoolExecutor`'s, they cannot keep a process from ending.
 
-    Each thread calls `enter` first. A call's exception goes to its future, and unless `quiet` to the log too.
+    Any thread may `submit` or `close`. Each of the executor's threads calls `enter` first. A call's exception goes to
+    its future, and unless `quiet` to the log too.
     """
 
     def __init__(
@@ -62,7 +64,7 @@ class DaemonExecutor:
         self._complete(Future(), enter)
         while work := self._calls.get():
             self._complete(*work)
-            del work  # An idle thread keeps nothing alive.
+            del work  # Or an idle thread would keep its last call's arguments and result alive.
 
     def _complete(self, future: Future[Any], call: Callable[[], Any]) -> None:
         if future.set_running_or_notify_cancel():

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import zmq
@@ -25,13 +25,15 @@ MAX_QUEUED_MESSAGES = 4096
 TICK_SECONDS = 0.25
 IDLE_PEER_SECONDS = 60.0
 _SIGNATURE_PURPOSE = "control"
-_FILES_PER_PEER = (
-    4  # Our socket takes two and the peer's connection to us one. One is left for the rest of the process.
-)
+# File descriptors: our socket takes two and the peer's connection to us one. One is left for the rest of the process.
+_FILES_PER_PEER = 4
 
 
 class Peer(msgspec.Struct, frozen=True, array_like=True):
-    """A restarted process has another `boot`, and so is another peer. An empty one means whoever is there."""
+    """A process's control channel.
+
+    `boot` is random, so a restarted process is another peer. An empty `boot` means whoever listens at `address`.
+    """
 
     address: Annotated[str, msgspec.Meta(max_length=64)]
     boot: Annotated[str, msgspec.Meta(max_length=64)] = ""
@@ -48,7 +50,7 @@ class OtherVersion(msgspec.Struct, frozen=True):
 
 
 class _Envelope(msgspec.Struct, array_like=True):
-    """Never changes, so that any two versions can tell each other apart."""
+    """Wraps every message. Its format never changes, so that any two releases can read each other's version."""
 
     version: int
     sender: Peer
@@ -88,14 +90,27 @@ class Codec:
 
 def _make_room_for_peers() -> int:
     """Raise the soft limit on open files, as vLLM's server does. Returns how many peers may stay connected."""
-    wanted, (soft, hard) = MAX_PEERS * _FILES_PER_PEER, resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_PEERS * _FILES_PER_PEER
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := min(wanted, hard), hard))
+        soft = min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     return min(MAX_PEERS, soft // _FILES_PER_PEER)
 
 
+class _Outbox(NamedTuple):
+    """The socket that sends to one address."""
+
+    socket: zmq.Socket
+    last_used: float
+
+
 class Channel:
-    """One inbox and its thread. `start` names the functions that the thread calls; any thread may send."""
+    """One socket that receives, the thread that reads it, and a sending socket for each recent peer.
+
+    Any thread may `send`. The functions given to `start` run on the channel's thread, one at a time, and their
+    exceptions are logged. `close` joins that thread, so another must call it.
+    """
 
     def __init__(self, message_type: Any, host: str, ports: range | None, trust: Trust) -> None:
         self._max_peers = _make_room_for_peers()
@@ -108,11 +123,11 @@ class Channel:
         self._inbox.rcvtimeo = int(TICK_SECONDS * 1000)
         self.me = Peer(self._bind(host, ports), secrets.token_hex(8))
         self._codec = Codec(message_type, self.me, trust, PROTOCOL_VERSION)
-        self._outboxes: OrderedDict[str, tuple[zmq.Socket, float]] = OrderedDict()
+        self._outboxes: OrderedDict[str, _Outbox] = OrderedDict()  # By address, least recently used first.
         self._send_lock = threading.Lock()
         self._closed = False
         self._thread: threading.Thread | None = None
-        self._next_complaint: dict[str, float] = {}
+        self._next_warning: dict[str, float] = {}
 
     def _bind(self, host: str, ports: range | None) -> str:
         problem = None
@@ -142,16 +157,18 @@ class Channel:
 
     def _outbox(self, address: str) -> zmq.Socket:
         if address in self._outboxes:
-            socket, _ = self._outboxes.pop(address)
+            socket = self._outboxes.pop(address).socket
         else:
             if len(self._outboxes) >= self._max_peers:
-                self._complain("Over %d KV peers, so messages reconnect; see `ulimit -n`", self._max_peers)
-                self._outboxes.popitem(last=False)[1][0].close()
+                self._warn_rarely("Over %d KV peers, so messages reconnect; see `ulimit -n`", self._max_peers)
+                self._close_oldest_outbox()
             host, port = split_address(address)
             socket = self._context.socket(zmq.PUSH)
-            socket.ipv6, socket.sndhwm, socket.reconnect_ivl_max = ":" in host, MAX_QUEUED_MESSAGES, 1000
+            socket.ipv6 = ":" in host
+            socket.sndhwm = MAX_QUEUED_MESSAGES
+            socket.reconnect_ivl_max = 1000  # Milliseconds.
             socket.connect(f"tcp://{join_address(host, port)}")
-        self._outboxes[address] = socket, time.monotonic()
+        self._outboxes[address] = _Outbox(socket, time.monotonic())
         return socket
 
     def _run(self, on_message: Callable[[Peer, Any], None], on_tick: Callable[[], None]) -> None:
@@ -159,7 +176,7 @@ class Channel:
         while not self._closed:
             try:
                 if (now := time.monotonic()) >= next_tick:
-                    next_tick = now + TICK_SECONDS * 0.9
+                    next_tick = now + TICK_SECONDS * 0.9  # Due by the time that an idle `recv` times out.
                     self._close_idle_outboxes(now)
                     on_tick()
                 frame = self._inbox.recv()
@@ -174,21 +191,26 @@ class Channel:
         try:
             sender, message, tell_version = self._codec.decode(frame)
         except ValueError as error:
-            self._complain("Ignoring a KV control message to %s: %s", self.me.address, error)
+            self._warn_rarely("Ignoring a KV control message to %s: %s", self.me.address, error)
             return
         if tell_version:
             self.send(sender, message)
         on_message(sender, message)
 
-    def _complain(self, message: str, *arguments: object) -> None:
-        if time.monotonic() >= self._next_complaint.get(message, 0):
-            self._next_complaint[message] = time.monotonic() + 10
+    def _warn_rarely(self, message: str, *arguments: object) -> None:
+        """Log each kind of warning at most once in 10 s, since a peer can cause one with every message."""
+        if time.monotonic() >= self._next_warning.get(message, 0):
+            self._next_warning[message] = time.monotonic() + 10
             logger.warning(message, *arguments)
+
+    def _close_oldest_outbox(self) -> None:
+        _, outbox = self._outboxes.popitem(last=False)
+        outbox.socket.close()
 
     def _close_idle_outboxes(self, now: float) -> None:
         with self._send_lock:
-            while self._outboxes and next(iter(self._outboxes.values()))[1] < now - IDLE_PEER_SECONDS:
-                self._outboxes.popitem(last=False)[1][0].close()
+            while self._outboxes and next(iter(self._outboxes.values())).last_used < now - IDLE_PEER_SECONDS:
+                self._close_oldest_outbox()
 
     def close(self) -> None:
         with self._send_lock:

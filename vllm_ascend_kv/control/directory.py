@@ -28,6 +28,7 @@ def listed(address: str) -> Iterator[None]:
 
 
 def local_engines() -> list[str]:
+    """The control addresses of this user's running engines. Removes the entries of processes that have ended."""
     addresses = []
     for entry in sorted(_folder().glob("*@*")):
         process, _, address = entry.name.partition("@")

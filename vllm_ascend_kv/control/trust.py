@@ -11,7 +11,7 @@ SECRET_VARIABLE = "ASCEND_KV_SECRET"
 
 
 class Trust:
-    """Signs and checks with the secret. Without one, signatures are empty and everything passes."""
+    """Signs and checks with the secret, on any thread. Without a secret, signatures are empty and everything passes."""
 
     def __init__(self, secret: str | None) -> None:
         self._key = os.fsencode(secret or "")

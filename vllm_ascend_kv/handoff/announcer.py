@@ -1,4 +1,10 @@
-"""P's worker: tells those who watch an offer how far each layer has come."""
+"""P's worker: tells D's workers how many tokens each layer of an offer holds.
+
+1. A worker of D subscribes to an offer with `Watch`. The answer is a `Ready` with the progress so far.
+2. Whenever the device has finished more layers, `computed` sends every subscriber a new `Ready`.
+3. After a preemption the chunks carry a higher attempt number, and the progress starts again from zero.
+4. A subscription ends when D has not repeated its `Watch` for a lease, or when the offer closes (`forget`).
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,22 +28,33 @@ class PrefillChunk(NamedTuple):
 
 @dataclass
 class _OfferProgress:
+    """How far this worker has computed one offer's prompt in the current attempt."""
+
     attempt: int
-    tokens: list[int]
+    tokens: list[int]  # By layer.
     table: BlockTable
 
 
 class Announcer:
+    """The progress and the subscribers of every offer on one of P's workers.
+
+    Not thread-safe: the layer watcher's thread (`computed`, `forget`) and the channel's thread (`receive`, `tick`)
+    call it under the worker's lock.
+    """
+
     def __init__(self, context: ProtocolContext, num_layers: int) -> None:
         self._context, self._num_layers = context, num_layers
         self._progress: dict[str, _OfferProgress] = {}
-        self._watchers: dict[str, dict[Peer, float]] = {}
+        self._watchers: dict[str, dict[Peer, float]] = {}  # By offer id: when each subscriber was last heard.
         self._num_watches = 0
 
     def computed(self, chunk: PrefillChunk, layers: Iterable[int]) -> list[int]:
-        """The device has finished these layers. Chunks arrive in the order of their steps. Returns the new ones."""
+        """Announce that the device has finished `layers` for this chunk. Returns those that thereby hold more tokens.
+
+        Chunks must arrive in the order of their steps.
+        """
         progress = self._progress.get(chunk.offer)
-        new_table = progress is None or progress.table is not chunk.table
+        is_new_table = progress is None or progress.table is not chunk.table
         if progress is None or progress.attempt != chunk.attempt:
             progress = self._progress[chunk.offer] = _OfferProgress(chunk.attempt, [0] * self._num_layers, chunk.table)
         progress.table = chunk.table
@@ -45,7 +62,7 @@ class Announcer:
         for layer in advanced:
             progress.tokens[layer] = chunk.table.tokens
         if advanced and (watchers := self._watchers.get(chunk.offer)):
-            ready = Ready(chunk.offer, chunk.attempt, list(progress.tokens), chunk.table if new_table else None)
+            ready = Ready(chunk.offer, chunk.attempt, list(progress.tokens), chunk.table if is_new_table else None)
             for watcher in watchers:
                 self._context.send(watcher, ready)
         return advanced
@@ -67,6 +84,7 @@ class Announcer:
             self._context.send(sender, Ready(message.offer))
 
     def tick(self, now: float) -> None:
+        """Drop the subscribers that have been silent for a lease."""
         oldest = now - self._context.timing.lease
         self._watchers = {
             offer: live

@@ -12,12 +12,15 @@ logger = logging.getLogger("vllm.ascend_kv")
 
 @dataclass(frozen=True)
 class Timing:
+    """The protocol's time limits, in seconds."""
+
     lease: float = 10.0  # A peer that is silent for this long counts as dead.
-    offer: float = 20.0  # How long one side waits for the other's first word.
+    offer: float = 20.0  # How long one side waits for the other's first message.
     patience: float = 3600.0  # Ends even a wait that a live peer keeps renewing.
 
     @property
     def heartbeat(self) -> float:
+        """How often messages are repeated, which renews leases and makes up for lost ones."""
         return min(1.0, self.lease / 5)
 
     @property
@@ -28,11 +31,14 @@ class Timing:
 
 @dataclass(frozen=True)
 class ProtocolContext:
+    """What connects a state machine to its process. Any thread may use it."""
+
     send: Send
     timing: Timing
     recorder: Recorder
 
     def report(self, key: OfferKey, peer: Peer | None, failure: Failure) -> None:
+        """Count and log a failed hand-off."""
         self.recorder.record("failures_total", label=failure.cause)
         logger.error(
             "KV hand-off failed: transfer=%r peer=%s cause=%s: %r", key.transfer, peer and peer.address, *failure

@@ -1,4 +1,4 @@
-"""The thread that follows a worker's device, so that the model thread never waits for it."""
+"""The thread that waits for a worker's device to finish layers, so that the model thread never has to."""
 
 import threading
 from collections import deque
@@ -9,43 +9,57 @@ from vllm_ascend_kv.handoff.announcer import PrefillChunk
 from vllm_ascend_kv.memory.device import Device, Event
 from vllm_ascend_kv.threads import ErrorLatch
 
-# Waking a thread would be most of a hook's cost, so during a step it looks for itself. Fast layers then move together.
+# Waking the thread would be most of a layer hook's cost, so during a step it polls at this interval instead.
+# Layers that finish within one interval are announced together.
 COLLECT_SECONDS = 0.01
 
 
 class _Call(NamedTuple):
+    """A job: call a function once the device has passed `event`, or at once if there is none."""
+
     event: Event | None
     call: Callable[[], None]
 
 
 class _Layers(NamedTuple):
+    """A job: announce these layers of a step's chunks once the device has passed `event`."""
+
     event: Event
     chunks: list[PrefillChunk]
     layers: Sequence[int]
 
 
 class LayerWatcher:
-    """Acts in the order of the device's stream, each time once the device has got that far. For the model thread."""
+    """Runs jobs in the order of the device's stream, each once the device has reached the point where it was queued.
+
+    Only the model thread may call the public methods, and only `close` blocks. `announce` and the functions given to
+    `call` run on the watcher's own thread, and their exceptions are kept in its `ErrorLatch`.
+    """
 
     def __init__(self, device: Device, announce: Callable[[list[PrefillChunk], list[int]], None]) -> None:
-        self._device, self._announce, self.alarm = device, announce, ErrorLatch()
+        self.alarm = ErrorLatch()
+        self._device = device
+        self._announce = announce
         self._jobs: deque[_Call | _Layers] = deque()
         self._chunks: list[PrefillChunk] = []
-        self._wake, self._closed = threading.Event(), False
+        self._wake = threading.Event()
+        self._closed = False
         self._thread = threading.Thread(target=self._run, name="kv-layers", daemon=True)
         self._thread.start()
 
     def call(self, call: Callable[[], None], after_device: bool) -> None:
+        """Queue `call` behind the earlier jobs, and with `after_device` also behind the device's work so far."""
         self._jobs.append(_Call(self._device.record_event() if after_device else None, call))
         self._wake.set()
 
     def expect(self, chunks: list[PrefillChunk]) -> None:
-        """The chunks of the step that begins, or none when it ends."""
+        """Set the prefill chunks of the step that begins. An empty list ends the step."""
         before, self._chunks = self._chunks, chunks
         if before or chunks:
             self._wake.set()
 
     def computed(self, layers: Sequence[int]) -> None:
+        """The model thread has launched these layers. They are announced when the device has finished them."""
         if self._chunks:
             self._jobs.append(_Layers(self._device.record_event(), self._chunks, layers))
 
@@ -72,6 +86,7 @@ class LayerWatcher:
             job.event.synchronize()
         if isinstance(job, _Call):
             return job.call()
+        # Later layers of the same step that have finished too join this announcement.
         layers = set(job.layers)
         while self._jobs and isinstance(later := self._jobs[0], _Layers):
             if later.chunks is not job.chunks or not later.event.query():

@@ -1,4 +1,14 @@
-"""One request's load on one of D's workers: read what is ready, then have P confirm that it held the blocks."""
+"""One request's load on one of D's workers: read what is ready, then have P confirm that it held the blocks.
+
+1. The load waits for `begin`, which names the ranks of P that this worker reads from, and sends each a `Watch`.
+2. Each `Ready` says how many tokens each layer holds. The load reads whatever it has not yet read.
+3. After the last read has ended, it sends `Check` to P's scheduler.
+4. P's `Confirm` says that the blocks were held throughout. Only then has the load succeeded.
+
+If P preempts the request, its messages carry a higher attempt number. The load then cancels its reads, waits for them
+to end, and returns to step 2 with nothing read. It can fail at any step. Either way it has `ended` only when no read
+is outstanding, because a late read would write to blocks that vLLM has given to another request.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -53,11 +63,15 @@ class SourceRank(NamedTuple):
 
 
 class Cancellable(Protocol):
+    """A handle on a read that has started."""
+
     def cancel(self) -> None: ...
 
 
 @dataclass(eq=False)
 class LayerRead:
+    """One read of some layers from one of P's ranks."""
+
     load: "Load"
     source: SourceRank
     attempt: int
@@ -72,59 +86,61 @@ StartRead = Callable[[LayerRead], Cancellable]
 
 @dataclass
 class _RankProgress:
-    """What one of P's ranks has announced in the current attempt, and what has been asked of it."""
+    """What one of P's ranks has announced in the current attempt, and how much of that has been requested."""
 
     source: SourceRank
-    requested: dict[int, int]
-    ready: list[int]
+    requested: dict[int, int]  # By P's layer: the token up to which reads have been started.
+    ready: list[int]  # By P's layer: the tokens that it holds.
     table: BlockTable = field(default_factory=lambda: BlockTable(0, []))
     planner: Planner = field(default_factory=lambda: Planner([], [], 0))
 
 
 class Load:
+    """The state of one `LoadOrder` on one worker. Only its `Loader` calls it, so the worker's lock covers it."""
+
     def __init__(self, context: ProtocolContext, order: LoadOrder, start_read: StartRead, now: float) -> None:
         self.order = order
         self.failure: Failure | None = None
         self._context, self._start_read = context, start_read
         self._attempt = order.attempt
         self._admitted_attempt = -1  # P may have withdrawn the order's attempt while vLLM allocated.
-        self._feeds: dict[Peer, _RankProgress] | None = None
+        self._ranks: dict[Peer, _RankProgress] | None = None  # None until `begin`.
         self._reads: list[LayerRead] = []
-        self._heard = {order.producer: now}
+        self._heard = {order.producer: now}  # When P's scheduler and each source rank last sent a message.
         self._started = now
-        self._resume_by = float("inf")
-        self._checking = self._confirmed = False
+        self._resume_by = float("inf")  # The deadline for P to resume a request that it has preempted.
+        self._checking = False
+        self._confirmed = False
         self._nbytes = 0
         self._first_read_at: float | None = None
         self._all_ready_at: float | None = None
 
     @property
     def ended(self) -> bool:
-        """The outcome is known, and the blocks are quiet."""
+        """The outcome is known, and no read can still write to the blocks."""
         return (self._confirmed or self.failure is not None) and not self._reads
 
     @property
     def needs_sources(self) -> bool:
-        return self._feeds is None and self.failure is None
+        return self._ranks is None and self.failure is None
 
     def begin(self, sources: Sequence[SourceRank], now: float) -> None:
-        self._feeds = {source.rank.peer: self._new_feed(source) for source in sources}
-        self._heard.update(dict.fromkeys(self._feeds, now))
+        self._ranks = {source.rank.peer: self._new_progress(source) for source in sources}
+        self._heard.update(dict.fromkeys(self._ranks, now))
         for peer, message in self.heartbeat():
             self._context.send(peer, message)
         self._advance(now)  # A pipeline stage without KV has nothing to wait for.
 
-    def _new_feed(self, source: SourceRank) -> _RankProgress:
-        return _RankProgress(
-            source, dict.fromkeys(source.routes, self.order.start), [0] * len(source.rank.layout.layers)
-        )
+    def _new_progress(self, source: SourceRank) -> _RankProgress:
+        requested = dict.fromkeys(source.routes, self.order.start)
+        return _RankProgress(source, requested, ready=[0] * len(source.rank.layout.layers))
 
     def fail(self, failure: Failure) -> None:
         if self.failure is None and not self._confirmed:
             self.failure = failure
-            if failure not in (ABORTED, RELEASED):  # Whoever released it has said why.
+            if failure not in (ABORTED, RELEASED):  # An abort is no fault, and whoever released has reported why.
                 self._context.report(self.order.key, self.order.producer, failure)
-                # The other ranks may be waiting for layers that will never come. P now turns them away.
+                # D's other ranks may be waiting for layers that will never come. The release fails their loads too.
                 self._context.send(self.order.producer, Release(self.order.key, self.order.claim, self.order.offer))
             self._cancel_reads()
 
@@ -138,7 +154,7 @@ class Load:
             return
         self._heard[sender] = now
         if isinstance(message, Ready):
-            if self._feeds and sender in self._feeds and message.tokens:
+            if self._ranks and sender in self._ranks and message.tokens:
                 self._on_ready(sender, message, now)
         elif sender != self.order.producer:
             return
@@ -164,29 +180,32 @@ class Load:
         if attempt > self._attempt:
             self._attempt, self._checking, self._all_ready_at = attempt, False, None
             self._cancel_reads()
-            if self._feeds:
-                self._feeds = {peer: self._new_feed(feed.source) for peer, feed in self._feeds.items()}
+            if self._ranks:
+                self._ranks = {peer: self._new_progress(progress.source) for peer, progress in self._ranks.items()}
 
     def _on_ready(self, sender: Peer, ready: Ready, now: float) -> None:
         self._restart_if_newer(ready.attempt)
-        assert self._feeds
-        feed = self._feeds[sender]
+        assert self._ranks
+        progress = self._ranks[sender]
         if ready.attempt < self._attempt:
             return
-        new_table = ready.table if ready.table and ready.table.tokens > feed.table.tokens else None
-        highest = max(max(blocks, default=0) for blocks in new_table.blocks or [[]]) if new_table else 0
-        if len(ready.tokens) != len(feed.ready) or highest >= feed.source.rank.layout.num_blocks:
+        new_table = ready.table if ready.table and ready.table.tokens > progress.table.tokens else None
+        highest_block = 0
+        if new_table:
+            highest_block = max((max(blocks, default=0) for blocks in new_table.blocks), default=0)
+        if len(ready.tokens) != len(progress.ready) or highest_block >= progress.source.rank.layout.num_blocks:
             self.fail(Failure("bad_message", "P announced layers or blocks that its layout does not have"))
             return
-        feed.ready = list(map(max, feed.ready, ready.tokens))
+        progress.ready = list(map(max, progress.ready, ready.tokens))
         if new_table:
-            feed.table, feed.planner = new_table, Planner(new_table.blocks, self.order.blocks, self.order.stop)
-        if self._all_ready_at is None and all(min(other.ready) >= self.order.stop for other in self._feeds.values()):
+            progress.table = new_table
+            progress.planner = Planner(new_table.blocks, self.order.blocks, self.order.stop)
+        if self._all_ready_at is None and all(min(other.ready) >= self.order.stop for other in self._ranks.values()):
             self._all_ready_at = now
         self._advance(now)
 
     def read_ended(self, read: LayerRead, failure: Failure | None, now: float) -> bool:
-        """Returns whether the read's bytes count."""
+        """Returns whether the read's bytes are valid: it belongs to the current attempt, and nothing has failed."""
         self._reads.remove(read)
         if read.attempt == self._attempt and failure:
             self.fail(failure)
@@ -197,23 +216,27 @@ class Load:
         return counts
 
     def _advance(self, now: float) -> None:
-        # A read of an earlier attempt could land on top of a newer one.
-        if self._feeds is None or self._checking or any(read.attempt != self._attempt for read in self._reads):
+        """Start the reads that are possible now, or send `Check` if everything has been read."""
+        # Reads of an earlier attempt must end first, or their bytes could overwrite this attempt's.
+        if self._ranks is None or self._checking or any(read.attempt != self._attempt for read in self._reads):
             return
-        for feed in self._feeds.values():
-            if self.failure is None and sum(read.source is feed.source for read in self._reads) < READS_PER_RANK:
-                self._read_what_is_ready(feed, now)
+        for progress in self._ranks.values():
+            outstanding = sum(read.source is progress.source for read in self._reads)
+            if self.failure is None and outstanding < READS_PER_RANK:
+                self._read_what_is_ready(progress, now)
         if self.failure is None and not self._reads:
-            self._checking = all(min(feed.requested.values()) >= self.order.stop for feed in self._feeds.values())
+            self._checking = all(
+                min(progress.requested.values()) >= self.order.stop for progress in self._ranks.values()
+            )
             if self._checking:
                 self._context.send(self.order.producer, self._check())
 
-    def _read_what_is_ready(self, feed: _RankProgress, now: float) -> None:
-        limit = min(feed.table.tokens, self.order.stop)
+    def _read_what_is_ready(self, progress: _RankProgress, now: float) -> None:
+        limit = min(progress.table.tokens, self.order.stop)
         layers = {
-            layer: min(feed.ready[layer], limit)
-            for layer, requested in feed.requested.items()
-            if requested < limit and requested < feed.ready[layer]
+            layer: min(progress.ready[layer], limit)
+            for layer, requested in progress.requested.items()
+            if requested < limit and requested < progress.ready[layer]
         }
         if not layers:
             return
@@ -221,16 +244,16 @@ class Load:
             plans = [
                 plan
                 for layer, stop in layers.items()
-                for route in feed.source.routes[layer]
-                if len(plan := feed.planner.plan(route, feed.requested[layer], stop))
+                for route in progress.source.routes[layer]
+                if len(plan := progress.planner.plan(route, progress.requested[layer], stop))
             ]
         except ValueError as error:
             self.fail(Failure("bad_message", str(error)))
             return
-        feed.requested.update(layers)
+        progress.requested.update(layers)
         if plans:
             self._first_read_at = self._first_read_at or now
-            read = LayerRead(self, feed.source, self._attempt, layers, plans)
+            read = LayerRead(self, progress.source, self._attempt, layers, plans)
             read.handle = self._start_read(read)
             self._reads.append(read)
 
@@ -238,22 +261,23 @@ class Load:
         return Check(self.order.key, self.order.claim, self.order.offer, self._attempt)
 
     def heartbeat(self) -> Iterator[tuple[Peer, Claim | Check | Describe | Watch]]:
-        """What to send, and to whom."""
+        """The messages to repeat at every heartbeat, each with its recipient."""
         if self.failure or self._confirmed:
             return
         order = self.order
         yield order.producer, self._check() if self._checking else Claim(order.key, order.claim, order.offer)
-        if self._feeds is None:
+        if self._ranks is None:
             yield order.producer, Describe()
-        for peer in self._feeds or ():
+        for peer in self._ranks or ():
             yield peer, Watch(order.offer)
 
     def expire(self, now: float) -> None:
+        """Fail the load if one of its deadlines has passed."""
         timing = self._context.timing
         peer, heard = min(self._heard.items(), key=lambda item: item[1])
         if now > heard + timing.lease:
             self.fail(Failure("peer_silent", f"nothing from {peer.address} for {timing.lease:g} s"))
-        elif self._feeds is None and now > self._started + timing.lease:
+        elif self._ranks is None and now > self._started + timing.lease:
             self.fail(Failure("peer_silent", f"P has not described its workers in {timing.lease:g} s"))
         elif now > self._resume_by:
             self.fail(Failure("preempted", f"P preempted the request and did not resume it in {timing.resume:g} s"))

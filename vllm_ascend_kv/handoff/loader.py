@@ -1,4 +1,11 @@
-"""D's worker: all its loads, and what it knows of each P."""
+"""D's worker: all its loads, and the layout of each P that they read from.
+
+1. `start` makes a `Load` for an order from D's scheduler.
+2. For a P that is new, the loader sends `Describe`. From P's `Description` it works out, once, which of P's ranks and
+   tensors this worker reads. The loads of that P then begin.
+3. It passes messages, ended reads and the time to each load. `load.py` describes what a load does with them.
+4. When a load has ended, the loader forgets it and calls `ended`.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -16,7 +23,13 @@ MAX_PRODUCERS = 128
 
 
 class Loader:
-    """Calls `ended` exactly once for each order, when the outcome is known and no byte can still land."""
+    """Runs one worker's loads, and calls `ended` exactly once for each, when no byte of it can still land.
+
+    `spread` picks among ranks of P that hold the same KV, so that D's workers do not all read from one.
+
+    Not thread-safe: the layer watcher's thread (`start`, `cancel`), the channel's thread (`receive`, `tick`) and the
+    mover's threads (`read_ended`) call it under the worker's lock. `start_read` and `ended` run under that lock too.
+    """
 
     def __init__(
         self,
@@ -31,7 +44,7 @@ class Loader:
         self._loads: dict[str, Load] = {}  # By claim.
         self._by_offer: dict[str, list[Load]] = {}
         self._producers: OrderedDict[Peer, list[SourceRank] | Failure] = OrderedDict()
-        self._asked: set[Peer] = set()  # For their descriptions, since the last heartbeat.
+        self._asked: set[Peer] = set()  # Producers that were sent `Describe` since the last heartbeat.
         self._next_heartbeat = 0.0
 
     def start(self, order: LoadOrder, now: float) -> None:
@@ -63,7 +76,7 @@ class Loader:
     def read_ended(self, read: LayerRead, failure: Failure | None, now: float) -> bool:
         with self._working_on(read.load):
             return read.load.read_ended(read, failure, now)
-        return False
+        return False  # Reached when `_working_on` has caught an exception.
 
     def tick(self, now: float) -> None:
         for load in list(self._loads.values()):
@@ -73,7 +86,8 @@ class Loader:
             self._next_heartbeat = now + self._context.timing.heartbeat
             self._asked.clear()
             # Each answer to a watch goes to all the offer's loads, so equal messages are sent once.
-            for peer, message in dict.fromkeys(beat for load in self._loads.values() for beat in load.heartbeat()):
+            heartbeats = (addressed for load in self._loads.values() for addressed in load.heartbeat())
+            for peer, message in dict.fromkeys(heartbeats):
                 self._context.send(peer, message)
 
     def _on_description(self, producer: Peer, description: Description, now: float) -> None:
@@ -87,6 +101,7 @@ class Loader:
             self._begin(load, now)
 
     def _sources(self, description: Description) -> list[SourceRank] | Failure:
+        """The ranks of P that this worker reads from, or why it cannot read from this P."""
         if len({rank.peer for rank in description.ranks}) < len(description.ranks):
             return Failure("bad_message", "two of P's ranks have one address")
         try:
@@ -110,7 +125,7 @@ class Loader:
 
     @contextmanager
     def _working_on(self, load: Load) -> Iterator[None]:
-        """An exception ends this load and no other."""
+        """Wraps every call to a load: an exception fails that load alone, and a load that has ended is retired."""
         try:
             yield
         except Exception as error:

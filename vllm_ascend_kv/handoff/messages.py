@@ -24,8 +24,10 @@ class OfferKey(msgspec.Struct, frozen=True, array_like=True):
 
 
 class OfferState(enum.Enum):
+    """What P tells D about an offer. `offers.py` has the transitions."""
+
     QUEUED = "queued"  # P has the request but is not sure to finish it, so D takes no blocks yet.
-    ADMITTED = "admitted"
+    ADMITTED = "admitted"  # P has the blocks to finish the prefill, so D may allocate its own.
     WITHDRAWN = "withdrawn"  # P preempted it. It may return as a later attempt.
     UNKNOWN = "unknown"  # Nothing is on offer under this key, or no longer: D computes the prompt.
     GONE = "gone"  # P gave the offer up: D's load fails.
@@ -46,7 +48,7 @@ class Claim(Message, frozen=True):
 
 
 class Offer(Message, frozen=True):
-    """The state of a claim. Within one `attempt`, the blocks that P names keep their contents."""
+    """P's scheduler to D: the state of the claimed offer. Within one `attempt`, P's blocks keep their contents."""
 
     claim: Name
     state: OfferState
@@ -57,21 +59,25 @@ class Offer(Message, frozen=True):
 
 
 class Describe(Message, frozen=True):
-    """D's worker to P's scheduler, once for each P."""
+    """D's worker to P's scheduler, once for each P: asks for its `Description`."""
 
 
 class RankDescription(msgspec.Struct, frozen=True):
+    """One of P's workers: its control channel, its transport's address, and where its KV lies."""
+
     peer: Peer
     endpoint: Endpoint
     layout: Layout
 
 
 class Description(Message, frozen=True):
+    """P's scheduler to D's worker: all of P's workers."""
+
     ranks: Annotated[tuple[RankDescription, ...], msgspec.Meta(max_length=MAX_RANKS)]
 
 
 class Watch(Message, frozen=True):
-    """D's worker to one of P's, and again with every heartbeat. `Ready` answers it and follows every layer."""
+    """D's worker to one of P's, and again with every heartbeat: subscribes to the offer's `Ready` messages."""
 
     offer: Name
 
@@ -84,7 +90,7 @@ class BlockTable(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Ready(Message, frozen=True):
-    """How many tokens each layer of the sender's layout holds. It is empty until the worker has begun."""
+    """P's worker to D's: how many tokens each of its layers holds. `tokens` is empty until the prefill has begun."""
 
     offer: Name
     attempt: Index = 0
@@ -102,7 +108,7 @@ class Check(Message, frozen=True):
 
 
 class Confirm(Message, frozen=True):
-    """P still holds this attempt's blocks, so it has held them throughout."""
+    """P's scheduler to D's worker: P still holds this attempt's blocks, so it held them during every read."""
 
     claim: Name
     attempt: Index
@@ -117,10 +123,12 @@ class Release(Message, frozen=True):
 
 
 class AskStatus(Message, frozen=True):
-    pass
+    """`ascend-kv status` to a scheduler, which answers with `Status`."""
 
 
 class TransferStatus(msgspec.Struct, frozen=True):
+    """One open offer or claim, as `ascend-kv status` shows it."""
+
     role: str
     transfer: str
     state: str
@@ -130,12 +138,16 @@ class TransferStatus(msgspec.Struct, frozen=True):
 
 
 class PeerStatus(msgspec.Struct, frozen=True):
+    """Another engine's scheduler that this one has heard from lately."""
+
     role: str
     address: str
     silent_seconds: float
 
 
 class Status(Message, frozen=True):
+    """A scheduler's answer to `AskStatus`."""
+
     name: str
     peers: list[PeerStatus]
     transfers: list[TransferStatus]

@@ -1,6 +1,17 @@
-"""P's scheduler: which requests are on offer, who has claimed them, and when their blocks may go.
+"""P's scheduler: which requests are on offer, who has claimed them, and when their blocks may be freed.
 
-It alone decides that blocks may be reused, and it alone sends `Confirm`, so the two cannot disagree.
+An offer opens when its request arrives, and moves through the states that D sees in `Offer` messages:
+
+    From                Event                                                       To
+    QUEUED, WITHDRAWN   `admit`: the prefill is sure to finish                      ADMITTED
+    ADMITTED            `withdraw`: vLLM preempts it, and the attempt number rises  WITHDRAWN
+    ADMITTED            `finish`: the prefill has ended                             ADMITTED, with its blocks held
+    any                 the request is cut short, or P gives up                     GONE, and closed
+    any                 every expected claim is released or has expired             closed
+
+Each claim holds a lease, which D renews with every `Claim` or `Check`. The connector frees the blocks of the offers
+that `take_closed` returns. Only this book decides that blocks may be reused, and only it sends `Confirm`, so the two
+cannot disagree.
 """
 
 import secrets
@@ -30,8 +41,10 @@ MAX_REMEMBERED_FAILURES = 4096
 
 @dataclass
 class _Lease:
+    """One claim's hold on an offer, and the processes of D that are told when the offer changes."""
+
     renewed: float
-    listeners: dict[Peer, None] = field(default_factory=dict)  # D's scheduler, then its workers.
+    listeners: dict[Peer, None] = field(default_factory=dict)  # An ordered set: D's scheduler, then its workers.
 
     @property
     def claimant(self) -> Peer:
@@ -40,22 +53,26 @@ class _Lease:
 
 @dataclass
 class OpenOffer:
+    """One request's KV on offer, as P's scheduler sees it."""
+
     request_id: str
     key: OfferKey
-    claims: int
+    claims: int  # How many are expected: one for each of D's samples.
     since: float
-    greet: Peer | None
+    hello_to: Peer | None  # D's scheduler, if P was given its address and must make contact.
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     state: OfferState = OfferState.QUEUED
     attempt: int = 0
-    is_shared: bool = False  # While one claim is open, it takes more: a router gives one ticket to all samples.
-    leases: dict[str, _Lease] = field(default_factory=dict)
+    # A P-first router gives one ticket to all of D's samples, so while one claim is open, unexpected ones are accepted.
+    is_shared: bool = False
+    leases: dict[str, _Lease] = field(default_factory=dict)  # By claim.
     ended: dict[str, str] = field(default_factory=dict)  # Claim to why it failed; empty if it was released.
-    held: list[int] | None = None  # Set when the request has finished.
-    unclaimed_until: float = float("inf")
+    held: list[int] | None = None  # The blocks that are kept for D, once the request has finished.
+    unclaimed_until: float = float("inf")  # The deadline for the claims that have not come yet.
 
     @property
     def unclaimed(self) -> int:
+        """The expected claims that have not come. Negative if a shared offer has accepted more."""
         return self.claims - len(self.leases) - len(self.ended)
 
     def knows(self, claim: str) -> bool:
@@ -63,11 +80,17 @@ class OpenOffer:
 
 
 class OfferBook:
+    """All the offers of one of P's schedulers.
+
+    Not thread-safe: vLLM's scheduler thread, the channel's thread (`receive`, `claimant`, `tick`, `give_up_unfinished`,
+    `status`) and the callback client's thread (`get`, `expect`) call it under the hand-off scheduler's lock.
+    """
+
     def __init__(self, context: ProtocolContext, fingerprint: dict[str, str]) -> None:
         self._context, self._fingerprint = context, fingerprint
-        self._offers: dict[str, OpenOffer] = {}
-        self._by_key: dict[OfferKey, dict[str, OpenOffer]] = {}  # Repeated prompts share a key, so then by id.
-        self._failed: OrderedDict[OfferKey, str] = OrderedDict()
+        self._offers: dict[str, OpenOffer] = {}  # By request id.
+        self._by_key: dict[OfferKey, dict[str, OpenOffer]] = {}  # Then by offer id: repeated prompts share a key.
+        self._failed: OrderedDict[OfferKey, str] = OrderedDict()  # Why recent offers failed, to tell late claims.
         self._closed: list[OpenOffer] = []
         self._next_hello = 0.0
 
@@ -78,24 +101,25 @@ class OfferBook:
         return key in self._by_key
 
     def add(
-        self, request_id: str, key: OfferKey, claims: int, now: float, greet: Peer | None = None
+        self, request_id: str, key: OfferKey, claims: int, now: float, hello_to: Peer | None = None
     ) -> OpenOffer | None:
-        """`greet` is D, if P was given its address. Returns None if too many offers are open."""
+        """Open an offer that expects `claims` claims. Returns None if too many offers are open."""
         if len(self._offers) >= MAX_OFFERS:
             return None
-        offer = self._offers[request_id] = OpenOffer(request_id, key, claims, now, greet)
+        offer = self._offers[request_id] = OpenOffer(request_id, key, claims, now, hello_to)
         self._by_key.setdefault(key, {})[offer.id] = offer
-        if greet:
-            self._context.send(greet, Hello(key))
+        if hello_to:
+            self._context.send(hello_to, Hello(key))
         return offer
 
     def admit(self, request_id: str) -> None:
+        """Tell D that the prefill is sure to finish, so that it may allocate its blocks."""
         if (offer := self.get(request_id)) and offer.state is not OfferState.ADMITTED:
             offer.state = OfferState.ADMITTED
             self._publish(offer)
 
     def withdraw(self, request_id: str) -> None:
-        """Call before any worker can reuse the preempted request's blocks."""
+        """vLLM has preempted the request. Call this before any worker can reuse its blocks."""
         if offer := self.get(request_id):
             offer.attempt += 1
             if offer.state is OfferState.ADMITTED:
@@ -103,17 +127,22 @@ class OfferBook:
             self._publish(offer)
 
     def finish(self, request_id: str, blocks: list[int] | None, now: float) -> bool:
-        """`blocks` is None if the prefill was cut short. Returns whether they must be held until `take_closed`."""
+        """The request has ended. Returns whether its blocks must be held until `take_closed` returns the offer.
+
+        `blocks` is None if the prefill was cut short.
+        """
         if not (offer := self.get(request_id)):
             return False
         if blocks is None or offer.state is not OfferState.ADMITTED:
             self._close(offer, "P's request ended before its prefill did")
             return False
-        offer.held, offer.since, offer.unclaimed_until = blocks, now, now + self._context.timing.offer
+        offer.held = blocks
+        offer.since = now
+        offer.unclaimed_until = now + self._context.timing.offer
         return True
 
     def expect(self, request_id: str, now: float, claims: int | None = None) -> None:
-        """The proxy says how many claims were paired in all, or with None that more may still come."""
+        """Extend the wait for claims on the proxy's word. `claims` is how many it paired, or None if more may come."""
         if not (offer := self.get(request_id)):
             return
         if offer.held is not None:
@@ -153,19 +182,30 @@ class OfferBook:
         return offer.state is OfferState.ADMITTED and offer.attempt == attempt
 
     def _offer_for(self, message: Claim | Check | Release) -> OpenOffer | None:
-        """A claim that names its offer never takes up another, whose blocks would vouch for those of the first."""
+        """The offer that a message is about: one that knows its claim, or else one with room for a new claim.
+
+        A claim that names its offer never moves to another with the same key. That one's `Confirm` would vouch for
+        blocks that D has not read.
+        """
         offers = self._by_key.get(message.key, {})
         if message.offer:
             named = offers.get(message.offer)
             return named if named and named.knows(message.claim) else None
-        known = (offer for offer in offers.values() if offer.knows(message.claim))
-        vacant = (offer for offer in offers.values() if offer.unclaimed > 0)
-        in_use = (
-            offer for offer in offers.values() if offer.is_shared and offer.leases and -offer.unclaimed < MAX_CLAIMS
-        )
-        return next(known, None) or next(vacant, None) or (next(in_use, None) if isinstance(message, Claim) else None)
+        for offer in offers.values():
+            if offer.knows(message.claim):
+                return offer
+        for offer in offers.values():
+            if offer.unclaimed > 0:
+                return offer
+        if isinstance(message, Claim):
+            for offer in offers.values():
+                extra_claims = -offer.unclaimed
+                if offer.is_shared and offer.leases and extra_claims < MAX_CLAIMS:
+                    return offer
+        return None
 
     def give_up_unfinished(self, reason: str) -> None:
+        """Close the offers whose prefill has not ended, because the engine has stalled."""
         for offer in list(self._offers.values()):
             if offer.held is None:
                 self._context.report(offer.key, None, Failure("stalled", reason))
@@ -176,7 +216,9 @@ class OfferBook:
             self._close(offer, reason)
 
     def tick(self, now: float) -> None:
-        timing, say_hello = self._context.timing, now >= self._next_hello
+        """Expire leases and claims that never came, repeat each `Hello`, and close the offers that are done."""
+        timing = self._context.timing
+        say_hello = now >= self._next_hello
         if say_hello:
             self._next_hello = now + timing.heartbeat
         for offer in list(self._offers.values()):
@@ -188,9 +230,9 @@ class OfferBook:
                     self._expire(offer, lease.claimant, offer.ended[claim])
             if offer.unclaimed > 0 and (overdue or now > offer.unclaimed_until):
                 offer.claims -= offer.unclaimed
-                self._expire(offer, offer.greet, f"nobody claimed the offer within {timing.offer:g} s")
-            if say_hello and offer.greet and offer.unclaimed > 0:
-                self._context.send(offer.greet, Hello(offer.key))
+                self._expire(offer, offer.hello_to, f"nobody claimed the offer within {timing.offer:g} s")
+            if say_hello and offer.hello_to and offer.unclaimed > 0:
+                self._context.send(offer.hello_to, Hello(offer.key))
             self._close_if_done(offer)
 
     def _expire(self, offer: OpenOffer, peer: Peer | None, reason: str) -> None:

@@ -17,11 +17,17 @@ from vllm_ascend_kv.rendezvous.tickets import CALLBACK_HOLD_SECONDS, Pairing, Re
 logger = logging.getLogger("vllm.ascend_kv")
 
 MAX_REPLY_BYTES = 1 << 16
-# A metaserver answers when the prefill has ended, which P's hello may only just precede.
+# A metaserver answers when the prefill has ended. P's `Hello` may still be on its way then, so D waits this long.
 HELLO_GRACE_SECONDS = 2.0
 
 
 class CallbackClient:
+    """Makes a scheduler's HTTP calls in the background.
+
+    Any other thread may call the public methods, and only `close` blocks. The functions that they are given run on the
+    client's own thread, so those must take whatever lock they need.
+    """
+
     def __init__(self, lease_seconds: float, patience_seconds: float) -> None:
         self._lease, self._patience = lease_seconds, patience_seconds
         self._loop = asyncio.new_event_loop()
@@ -38,15 +44,18 @@ class CallbackClient:
         answered: Callable[[Pairing | Failure], None],
         pending: Callable[[], None] = lambda: None,
     ) -> None:
-        """Post a visit to our proxy until it is answered. `pending` hears each time that the proxy says to wait."""
+        """Post a `Registration` to our proxy until it is answered, and give the outcome to `answered`.
+
+        `pending` is called each time that the proxy says to go on waiting.
+        """
 
         async def run() -> None:
-            visit = Registration(secrets.token_hex(8), role, ticket)
-            give_up = time.monotonic() + self._patience
+            registration = Registration(secrets.token_hex(8), role, ticket)
+            deadline = time.monotonic() + self._patience
             while True:
                 asked = time.monotonic()
-                reply = await self._post(url, visit, CALLBACK_HOLD_SECONDS + self._lease)
-                if reply is not None or asked > give_up:
+                reply = await self._post(url, registration, CALLBACK_HOLD_SECONDS + self._lease)
+                if reply is not None or asked > deadline:
                     break
                 pending()
                 await asyncio.sleep(asked + 1 - time.monotonic())  # Only a faulty proxy answers so soon.
@@ -54,11 +63,13 @@ class CallbackClient:
                 outcome = msgspec.json.decode(reply, type=Pairing) if isinstance(reply, bytes) else reply
             except (ValueError, RecursionError, msgspec.MsgspecError) as error:
                 outcome = Failure("bad_message", f"the proxy's answer is wrong: {error}")
-            answered(outcome or Failure("timeout", "the proxy never found the other leg"))
+            answered(outcome or Failure("timeout", "the proxy never paired this request with the other engine's"))
 
         self._spawn(run(), answered)
 
     def ask_metaserver(self, url: str, params: dict[str, Any], ended: Callable[[Failure | None], None]) -> None:
+        """Have a metaserver send the request to P with `params`. `ended` gets None if it says that P has finished."""
+
         async def run() -> None:
             reply = await self._post(url, params, self._patience)
             await asyncio.sleep(0 if isinstance(reply, Failure) else HELLO_GRACE_SECONDS)
@@ -66,7 +77,7 @@ class CallbackClient:
 
         self._spawn(run(), ended)
 
-    async def _post(self, url: str, body: Any, seconds: float) -> bytes | Failure | None:
+    async def _post(self, url: str, body: Registration | dict[str, Any], seconds: float) -> bytes | Failure | None:
         """The reply's body, or None for 202."""
         # Servers drop idle connections after as little as 5 s, and a POST that meets such a one is lost.
         self._session = self._session or aiohttp.ClientSession(

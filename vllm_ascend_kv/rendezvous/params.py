@@ -1,6 +1,12 @@
-"""Reads `kv_transfer_params`, which is client input, and says through which front door a request came."""
+"""Validates a request's `kv_transfer_params`, which is client input, and says how the engine is to find its peer.
 
-from typing import Annotated, Any, NamedTuple
+Router              P gets          D gets
+`ascend-kv proxy`   an invitation   an invitation
+P first             neither         the ticket from P's reply
+metaserver          D's ticket      the metaserver's URL
+"""
+
+from typing import Annotated, NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
@@ -14,11 +20,13 @@ MAX_BATCH = 1024
 
 
 class _ChildParams(msgspec.Struct):
+    """The parameters for one prompt of a batch."""
+
     ticket: Ticket | None = None
 
 
 class _RawParams(_ChildParams):
-    """Routers add fields of their own, which are ignored."""
+    """The fields that we read, not yet authenticated. Routers add fields of their own, which are ignored."""
 
     do_remote_decode: bool | None = None
     do_remote_prefill: bool | None = None
@@ -29,20 +37,22 @@ class _RawParams(_ChildParams):
 
 
 class TransferParams(NamedTuple):
-    """One engine's part in a hand-off. Everything in it has passed the secret and the list of allowed URLs."""
+    """One engine's part in a hand-off. Its signatures and URLs have been checked."""
 
     is_prefill: bool
     invitation: Invitation | None  # From our proxy.
     tickets: list[Ticket]  # P's on D, behind a P-first router. D's on P, behind a metaserver.
     metaserver: str | None
-    prefill_failed: str | None
+    prefill_failed: str | None  # Why our proxy has no P for this request.
 
 
 class TransferParamsParser:
+    """Checks parameters against the secret and the option `metaservers`. Any thread may use it."""
+
     def __init__(self, trust: Trust, allowed_urls: tuple[str, ...] | None) -> None:
         self._trust, self._allowed_urls = trust, allowed_urls
 
-    def read(self, raw: Any) -> TransferParams | None:
+    def read(self, raw: object) -> TransferParams | None:
         """None if the request asks for no hand-off. ValueError if it asks for one in a way that cannot be used."""
         if not raw:
             return None
@@ -57,14 +67,14 @@ class TransferParamsParser:
         children = params.batch_kv_transfer_params.values() if params.batch_kv_transfer_params else [params]
         tickets = [child.ticket for child in children if child.ticket]
         for ticket in tickets:
-            self.peer_of(ticket)
+            self.peer_of(ticket)  # Raises if it is forged or malformed.
         if params.invitation:
             if not params.invitation.is_authentic(self._trust):
                 raise ValueError("the invitation is not signed with this engine's ASCEND_KV_SECRET")
             if not self._trust.enabled:
                 self._check_url(params.invitation.callback)
         if params.do_remote_decode:
-            return TransferParams(True, params.invitation, tickets, None, None)
+            return TransferParams(True, params.invitation, tickets, metaserver=None, prefill_failed=None)
         if params.metaserver:
             self._check_url(params.metaserver)
         if not (params.invitation or tickets or params.metaserver or params.prefill_failed):
@@ -72,6 +82,7 @@ class TransferParamsParser:
         return TransferParams(False, params.invitation, tickets, params.metaserver, params.prefill_failed)
 
     def peer_of(self, ticket: Ticket) -> Peer:
+        """The scheduler that issued the ticket. Raises ValueError if the signature or the address is wrong."""
         if not ticket.is_authentic(self._trust):
             raise ValueError("the ticket is not signed with this engine's ASCEND_KV_SECRET")
         try:
@@ -80,7 +91,7 @@ class TransferParamsParser:
             raise ValueError(f"the ticket's address is wrong: {error}") from None
 
     def _check_url(self, url: str) -> None:
-        """Nobody signs these, so with a secret only the operator's list can vouch for them."""
+        """Refuse an unsigned URL that `metaservers` does not list. With no such option and no secret, any passes."""
         if self._allowed_urls is None and not self._trust.enabled:
             return
         if not any(_is_under(url, allowed) for allowed in self._allowed_urls or ()):
@@ -90,4 +101,5 @@ class TransferParamsParser:
 def _is_under(url: str, allowed: str) -> bool:
     given, base = urlsplit(url), urlsplit(allowed)
     plain = ".." not in given.path and "%" not in given.path and "\\" not in url
-    return plain and given[:2] == base[:2] and f"{given.path}/".startswith(base.path.rstrip("/") + "/")
+    same_origin = (given.scheme, given.netloc) == (base.scheme, base.netloc)
+    return plain and same_origin and f"{given.path}/".startswith(base.path.rstrip("/") + "/")

@@ -1,10 +1,10 @@
 """What travels over HTTP so that P and D can find each other: tickets, and our proxy's callback.
 
-Both engines POST a `Registration` to the callback, one for each engine request. The proxy pairs visits by prompt digest
+Both engines POST a `Registration` to the callback, one for each engine request. The proxy pairs them by prompt digest
 and answers:
 
     200  a `Pairing`
-    202  nothing yet, after at most `CALLBACK_HOLD_SECONDS`; the engine posts the same visit again
+    202  nothing yet, after at most `CALLBACK_HOLD_SECONDS`; the engine posts the same registration again
     4xx  the transfer is unknown or over; the body says why
 """
 
@@ -19,7 +19,8 @@ CALLBACK_HOLD_SECONDS = 4.0
 MAX_CLAIMS = 16384
 # In D's `kv_transfer_params`: the proxy completes the answer if vllm-ascend's recompute scheduler ends the request.
 RESUBMITS = "resubmits"
-# Holds all of our proxy's parameters for an engine that might run another connector, which they could kill.
+# The key under which our proxy nests its parameters when it cannot tell which connector an engine runs. At the top
+# level they could crash another package's connector.
 SEALED = "ascend_kv"
 
 Url = Annotated[str, msgspec.Meta(max_length=2048, pattern=r"^https?://")]
@@ -27,6 +28,8 @@ Claims = Annotated[int, msgspec.Meta(ge=0, le=MAX_CLAIMS)]
 
 
 class Signed(msgspec.Struct, frozen=True, kw_only=True):
+    """A struct whose signature covers its fields and its class's name, so a subclass cannot be renamed."""
+
     signature: Annotated[str, msgspec.Meta(max_length=64)] = ""
 
     def _signed_fields(self) -> dict[str, Any]:
@@ -40,7 +43,7 @@ class Signed(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Ticket(Signed, frozen=True):
-    """Says that the scheduler at `address` has this prompt, to give or to take."""
+    """Says that the scheduler at `address` has a request with this prompt: P to offer its KV, or D to claim it."""
 
     transfer: Name
     digest: Name
@@ -49,7 +52,10 @@ class Ticket(Signed, frozen=True):
 
 
 class Invitation(Signed, frozen=True):
-    """Our proxy's instruction to one leg. P's offer can be claimed `claims` times, once for each of D's samples."""
+    """Our proxy's instruction to an engine to register at `callback`.
+
+    P's offer can be claimed `claims` times, once for each of D's samples.
+    """
 
     transfer: Name
     callback: Url
@@ -57,15 +63,18 @@ class Invitation(Signed, frozen=True):
 
 
 class Registration(msgspec.Struct, frozen=True):
-    id: Name  # Repeated posts of one visit share it.
+    """What an engine posts to our proxy's callback for one of its requests."""
+
+    id: Name  # Repeated posts of one registration share it.
     role: Literal["prefill", "decode"]
     ticket: Ticket
 
 
 class Pairing(msgspec.Struct, frozen=True):
-    """D gets P's `ticket`, or None if P served the request without this prompt, in which case D computes it.
+    """Our proxy's answer to a `Registration`.
 
-    P gets the number of `claims` that were paired with its visit, once all are or no more can come.
+    D gets P's `ticket`, or None if P served the request without this prompt, in which case D computes it.
+    P gets the number of `claims` that were paired with its registration, once all are or no more can come.
     """
 
     ticket: Ticket | None = None
@@ -73,12 +82,12 @@ class Pairing(msgspec.Struct, frozen=True):
 
 
 def prefill_params(invitation: Invitation) -> dict[str, Any]:
-    """`kv_transfer_params` for P's leg."""
+    """`kv_transfer_params` for the request to P."""
     return {"do_remote_decode": True, "do_remote_prefill": False, "invitation": msgspec.to_builtins(invitation)}
 
 
 def decode_params(invitation: Invitation) -> dict[str, Any]:
-    """`kv_transfer_params` for D's leg."""
+    """`kv_transfer_params` for the request to D."""
     return {"do_remote_decode": False, "do_remote_prefill": True, "invitation": msgspec.to_builtins(invitation)}
 
 

@@ -30,6 +30,8 @@ def description_of(*layouts):
 
 
 class Wire:
+    """A `ProtocolContext` that records the messages sent through it."""
+
     def __init__(self):
         self.sent = []
         self.context = ProtocolContext(lambda *sent: self.sent.append(sent), TIMING, Recorder())
@@ -41,6 +43,8 @@ class Wire:
 
 
 class LoaderBench(Wire):
+    """A `Loader` whose reads end only when the test says so."""
+
     def __init__(self, layout=LAYOUT):
         super().__init__()
         self.reads, self.ended = [], []

@@ -142,7 +142,7 @@ class Client:
 
     def __post_init__(self):
         self.on_p, self.on_d, self.has_left = [], [], False
-        self.visits, self.paired = {"prefill": [], "decode": []}, 0
+        self.registrations, self.paired = {"prefill": [], "decode": []}, 0
 
     def start(self):
         invitation = {"transfer": self.name, "callback": "http://127.0.0.1/", "claims": self.samples}
@@ -177,21 +177,21 @@ class Client:
             self.p.watchers.remove(self.pass_ticket)
             self.d.call(self.send_decode, self.p.rig.returned_params.get(self.on_p[0].request_id))
 
-    def visit(self, role, ticket, reply):
-        self.visits[role].append((ticket, reply))
+    def register(self, role, ticket, reply):
+        self.registrations[role].append((ticket, reply))
         self.pair()
 
     def pair(self):
         """As our proxy does. It is called again every second, which is when it tells P to go on waiting."""
-        givers, takers = self.visits["prefill"], self.visits["decode"]
-        while takers and (givers or self.p.gone or self.has_left):
-            takers.pop()[1](Pairing(givers[0][0]) if givers else Failure("router", "P is gone"))
-            self.paired += bool(givers)
-        if givers and (self.paired == self.samples or self.has_left or self.d.gone):
-            givers.pop()[1](Pairing(claims=self.paired))
+        prefills, decodes = self.registrations["prefill"], self.registrations["decode"]
+        while decodes and (prefills or self.p.gone or self.has_left):
+            decodes.pop()[1](Pairing(prefills[0][0]) if prefills else Failure("router", "P is gone"))
+            self.paired += bool(prefills)
+        if prefills and (self.paired == self.samples or self.has_left or self.d.gone):
+            prefills.pop()[1](Pairing(claims=self.paired))
             self.has_left |= self.paired < self.samples
-        elif givers:
-            givers[0][1](None)
+        elif prefills:
+            prefills[0][1](None)
 
     def leave(self):
         self.has_left = True
@@ -201,12 +201,14 @@ class Client:
 
     @property
     def has_ended(self):
-        legs = [(self.p, self.on_p), (self.d, self.on_d)]
+        sides = [(self.p, self.on_p), (self.d, self.on_d)]
         is_sent = self.on_d or self.has_left or self.d.gone or (self.route == "prefill first" and self.p.gone)
-        return is_sent and all(engine.gone or all(r.is_finished() for r in requests) for engine, requests in legs)
+        return is_sent and all(engine.gone or all(r.is_finished() for r in requests) for engine, requests in sides)
 
 
 class Schedule:
+    """One seeded run of two engines, their clients and their faults."""
+
     def __init__(self, seed, trace=None, recompute_scheduler=False):
         self.runtime, self.trace, self._recompute_scheduler = Runtime(seed, trace), trace, recompute_scheduler
         self.seen = Counter()
@@ -227,7 +229,9 @@ class Schedule:
                 if self.trace:
                     self.trace(f"{engine.description}, {kinds}")
             self.clients = {f"c{index}": self._client(f"c{index}", roles) for index in range(pick([2, 4, 8]))}
-            runtime.on_visit = lambda role, ticket, reply: self.clients[ticket.transfer].visit(role, ticket, reply)
+            runtime.on_register = lambda role, ticket, reply: self.clients[ticket.transfer].register(
+                role, ticket, reply
+            )
             faults = runtime.random.sample(FAULTS, pick([0, 0, 0, 1, 2, 3]))
             for fault in faults:
                 runtime.after(runtime.random.random() * pick([0.1, 0.3, 1.5]), None, self._strike, fault)

@@ -13,6 +13,8 @@ JUNK = "junk"
 
 
 class Shape(NamedTuple):
+    """How a simulated engine divides its KV among ranks and blocks."""
+
     tp: int = 1
     pp: int = 1
     block_size: int = 4
@@ -53,6 +55,8 @@ def cells_of(plans):
 
 
 class Memory:
+    """One worker's KV cache. Each cell says whose KV it holds, so a misplaced one shows."""
+
     def __init__(self, layout):
         self.layout = layout
         self._block_bytes = layout.layers[0].views[0].block_stride

@@ -59,26 +59,26 @@ class Schedule:
         self.decoders.append(self.d)
 
     def submit(self, job):
-        """A ticket follows the prefill, a hello answers a metaserver, and our proxy pairs legs that start at once."""
+        """A ticket follows the prefill, a hello answers a metaserver, and our proxy pairs simultaneous requests."""
         world, p, key, tokens = (
             self.world,
             self.p,
             OfferKey(f"t{job}", f"prompt{job}"),
             self.world.random.randint(1, 11),
         )
-        door = self.pick(("ticket", "hello", "proxy"))
-        repeats, claims = self.pick(((1, 1), (1, 1), (1, 2), (2, 1))) if door == "proxy" else (1, 1)
+        rendezvous = self.pick(("ticket", "hello", "proxy"))
+        repeats, claims = self.pick(((1, 1), (1, 1), (1, 2), (2, 1))) if rendezvous == "proxy" else (1, 1)
         for repeat in range(repeats):
             request = Request(f"p{job}.{repeat}", key, tokens, world.now + self.queue_seconds())
-            if door == "ticket":
+            if rendezvous == "ticket":
                 request.on_finish = functools.partial(self.ask_decoder, f"d{job}", request, p)
-            world.after(0.01, p, self.add_prefill, p, request, claims, self.d.peer if door == "hello" else None)
-        for child in range(0 if door == "ticket" else repeats * claims):
-            self.ask_decoder(f"d{job}.{child}", request, p if door == "proxy" else None)
+            world.after(0.01, p, self.add_prefill, p, request, claims, self.d.peer if rendezvous == "hello" else None)
+        for child in range(0 if rendezvous == "ticket" else repeats * claims):
+            self.ask_decoder(f"d{job}.{child}", request, p if rendezvous == "proxy" else None)
 
-    def add_prefill(self, p, request, claims, greet):
+    def add_prefill(self, p, request, claims, hello_to):
         self.prefills.append((p, request))
-        p.add(request, claims, greet)
+        p.add(request, claims, hello_to)
 
     def ask_decoder(self, name, prefill, p):
         world, d = self.world, self.d
@@ -165,7 +165,7 @@ class Outage(Schedule):
         rank = self.pick(self.p.workers)
         rank.stop(FOREVER)
         loads = [load for worker in self.d.workers for load in worker.loader._loads.values()]
-        readers = [self.d.open[load.order.request_id] for load in loads if rank.peer in (load._feeds or ())]
+        readers = [self.d.open[load.order.request_id] for load in loads if rank.peer in (load._ranks or ())]
         unready = [request for request in readers if not self.p.book.status(0) or self._is_prefilling(request)]
         self.expect_ended(NOTICE_SECONDS, unready, "D did not notice that one of P's ranks froze")
         self.world.after(NOTICE_SECONDS + 1, None, self.p.stop_all, FOREVER)

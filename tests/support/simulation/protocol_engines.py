@@ -18,6 +18,8 @@ FINGERPRINT = {"weights": "same"}
 
 @dataclass(eq=False)
 class Request:
+    """One request on a simulated P or D."""
+
     id: str
     key: OfferKey
     tokens: int
@@ -73,12 +75,16 @@ class Engine(Process):
 
 
 class Worker(Process):
+    """One rank of a simulated engine."""
+
     def __init__(self, engine, address, layout):
         super().__init__(engine.world, address, engine.peer.boot)
         self.engine, self.memory = engine, Memory(layout)
 
 
 class Prefiller(Engine):
+    """P's scheduler, around a real `OfferBook`."""
+
     def __init__(self, world, boot, shape, chunk_tokens, layer_seconds):
         super().__init__(world, "127.0.0.1", boot, shape, PrefillWorker)
         self.book = OfferBook(self.context, FINGERPRINT)
@@ -86,9 +92,9 @@ class Prefiller(Engine):
         self._step, self._running_workers = [], 0
         self._between_steps = []
 
-    def add(self, request, claims, greet=None):
+    def add(self, request, claims, hello_to=None):
         self.open[request.id] = request
-        request.offer = self.book.add(request.id, request.key, claims, self.world.now, greet)
+        request.offer = self.book.add(request.id, request.key, claims, self.world.now, hello_to)
         self.world.after(max(0, request.not_before - self.world.now) + 1e-6, self, self.schedule)
         self.wake()
 
@@ -164,6 +170,8 @@ class Prefiller(Engine):
 
 
 class PrefillWorker(Worker):
+    """One of P's ranks, around a real `Announcer`."""
+
     def __init__(self, engine, address, layout):
         super().__init__(engine, address, layout)
         self.rank = RankDescription(self.peer, Endpoint("modelled", self.peer, address, 4096), layout)
@@ -209,6 +217,8 @@ class PrefillWorker(Worker):
 
 
 class Decoder(Engine):
+    """D's scheduler, around a real `ClaimBook`."""
+
     def __init__(self, world, boot, shape):
         super().__init__(world, "127.0.0.2", boot, shape, DecodeWorker)
         self.book = ClaimBook(self.context, FINGERPRINT)
@@ -260,6 +270,8 @@ class Decoder(Engine):
 
 
 class DecodeWorker(Worker):
+    """One of D's ranks, around a real `Loader`."""
+
     def __init__(self, engine, address, layout):
         super().__init__(engine, address, layout)
         spread = self.world.random.randrange(4)

@@ -55,7 +55,7 @@ class Runtime(World):
         super().__init__(seed, trace)
         self.host = None
         self.channels = {}
-        self.on_visit = None
+        self.on_register = None
         self._ports = itertools.count(1)
 
     def new_peer(self):
@@ -116,6 +116,8 @@ class Channel:
 
 
 class CallbackClient:
+    """Carries registrations to the simulated proxy and its answers back, each after a delay."""
+
     def __init__(self, runtime, *time_limits):
         self._runtime, self._host = runtime, runtime.host
 
@@ -125,7 +127,7 @@ class CallbackClient:
         def reply(outcome):
             runtime.after(runtime.latency(), self._host, *((pending,) if outcome is None else (answered, outcome)))
 
-        runtime.after(runtime.latency(), None, runtime.on_visit, role, ticket, reply)
+        runtime.after(runtime.latency(), None, runtime.on_register, role, ticket, reply)
 
     def close(self):
         pass
@@ -164,6 +166,8 @@ class Mover:
 
 
 class LayerWatcher(layer_watcher.LayerWatcher):
+    """The real watcher, whose jobs run as simulated events instead of on a thread."""
+
     def __init__(self, runtime, *arguments):
         self._host = host = runtime.host
         with patch.object(layer_watcher.threading, "Thread"):

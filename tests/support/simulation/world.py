@@ -19,7 +19,7 @@ FOREVER = float("inf")
 
 
 class Violation(AssertionError):
-    pass
+    """A schedule has broken one of the protocol's guarantees."""
 
 
 def require(condition, problem):
@@ -51,6 +51,8 @@ class Weather(NamedTuple):
 
 
 class World:
+    """A simulated clock, a queue of events, and the seeded randomness of one schedule."""
+
     def __init__(self, seed, trace=None):
         self.random = random.Random(seed)
         self.now = 0.0

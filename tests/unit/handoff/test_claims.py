@@ -7,6 +7,8 @@ from vllm_ascend_kv.handoff.messages import Claim, Hello, Offer, OfferKey, Offer
 
 
 class Bench(Wire):
+    """A `ClaimBook` whose messages are recorded."""
+
     def __init__(self):
         super().__init__()
         self.book = ClaimBook(self.context, FINGERPRINT)

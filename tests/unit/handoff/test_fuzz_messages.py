@@ -160,12 +160,14 @@ def test_any_parameters_raise_only_value_error_and_never_forge_a_signature(gener
         raw = mutated(raw, generator, (*ODD_VALUES, "\ud800", "http://p/\ud800", 1 << 200))
         for trust in (Trust(None), secret):
             try:
-                leg = TransferParamsParser(trust, ("http://p/",)).read(raw)
+                parsed = TransferParamsParser(trust, ("http://p/",)).read(raw)
             except ValueError:
                 continue
-            if leg:
-                msgspec.msgpack.encode((leg.invitation and leg.invitation.transfer, [t.transfer for t in leg.tickets]))
-                assert not trust.enabled or {leg.invitation, *leg.tickets} <= {None, invitation, ticket}
+            if parsed:
+                msgspec.msgpack.encode(
+                    (parsed.invitation and parsed.invitation.transfer, [t.transfer for t in parsed.tickets])
+                )
+                assert not trust.enabled or {parsed.invitation, *parsed.tickets} <= {None, invitation, ticket}
 
 
 @quick

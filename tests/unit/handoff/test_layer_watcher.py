@@ -23,24 +23,24 @@ class SlowDevice:
         return SimpleNamespace(synchronize=lambda: passed.wait(PATIENCE), query=passed.is_set)
 
     def finish(self, count):
-        for event in reversed(self.events[:count]):  # So that the follower finds all of them passed.
+        for event in reversed(self.events[:count]):  # So that the watcher finds all of them passed.
             event.set()
 
 
 @pytest.fixture
 def rig():
     device, done = SlowDevice(), queue.Queue()
-    follower = LayerWatcher(device, lambda chunks, layers: done.put((*chunks, layers)))
-    yield device, follower, done
+    watcher = LayerWatcher(device, lambda chunks, layers: done.put((*chunks, layers)))
+    yield device, watcher, done
     device.finish(len(device.events))
-    follower.close()
+    watcher.close()
 
 
 def test_finished_layers_are_announced_together_and_unfinished_ones_wait(rig):
-    device, follower, done = rig
-    follower.expect(["a"])
+    device, watcher, done = rig
+    watcher.expect(["a"])
     for layer in (0, 1, 1, 2):
-        follower.computed([layer])
+        watcher.computed([layer])
     device.finish(3)
     assert done.get(timeout=PATIENCE) == ("a", [0, 1])
     assert done.empty()
@@ -49,15 +49,15 @@ def test_finished_layers_are_announced_together_and_unfinished_ones_wait(rig):
 
 
 def test_steps_and_calls_keep_their_order_even_after_one_fails(rig):
-    device, follower, done = rig
+    device, watcher, done = rig
     for chunk in "ab":
-        follower.expect([chunk])
-        follower.computed([0])
-    follower.call(lambda: 1 / 0, after_device=True)
-    follower.call(lambda: done.put("call"), after_device=False)
-    follower.computed([1])
-    follower.expect([])
-    follower.computed([2])
+        watcher.expect([chunk])
+        watcher.computed([0])
+    watcher.call(lambda: 1 / 0, after_device=True)
+    watcher.call(lambda: done.put("call"), after_device=False)
+    watcher.computed([1])
+    watcher.expect([])
+    watcher.computed([2])
     assert len(device.events) == 4
     device.finish(4)
     assert [done.get(timeout=PATIENCE) for _ in range(4)] == [("a", [0]), ("b", [0]), "call", ("b", [1])]

@@ -16,6 +16,8 @@ from vllm_ascend_kv.handoff.messages import (
 
 
 class Bench(Wire):
+    """An `OfferBook` whose messages are recorded."""
+
     def __init__(self):
         super().__init__()
         self.book = offers.OfferBook(self.context, FINGERPRINT)
@@ -105,7 +107,7 @@ def test_renewals_cannot_hold_blocks_for_ever(p):
 
 
 def test_hello_is_repeated_until_it_is_answered(p):
-    p.book.add("request", KEY, 1, 0, greet=D)
+    p.book.add("request", KEY, 1, 0, hello_to=D)
     p.book.tick(1)
     assert p.take() == [Hello(KEY)] * 2
     p.ask(Claim(KEY, "a"), 1)

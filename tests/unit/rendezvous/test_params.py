@@ -8,7 +8,7 @@ from vllm_ascend_kv.rendezvous.tickets import MAX_CLAIMS, Invitation, Ticket, de
 
 SECRET, OPEN = Trust("secret"), Trust(None)
 TICKET = Ticket("transfer", "digest", P.address, P.boot)
-INVITATION = Invitation("transfer", "http://127.0.0.1:8000/kv/visit")
+INVITATION = Invitation("transfer", "http://127.0.0.1:8000/kv/callback")
 LISTED = ("http://127.0.0.1:8000/v1",)
 
 
@@ -21,17 +21,17 @@ def with_metaserver(url):
 
 
 @pytest.mark.parametrize("raw", [None, {}, {"do_remote_decode": False, "remote_host": None}, {"other": 1}])
-def test_a_request_without_a_hand_off_has_no_leg(raw):
+def test_a_request_without_a_hand_off_has_no_params(raw):
     assert TransferParamsParser(SECRET, None).read(raw) is None
 
 
-def test_each_door_opens_with_the_secret():
-    doors, ticket, invitation = TransferParamsParser(SECRET, LISTED), TICKET.signed(SECRET), INVITATION.signed(SECRET)
-    assert doors.read(with_ticket(ticket)).tickets == [ticket]
-    assert doors.peer_of(ticket) == P
-    assert doors.read(prefill_params(invitation))[:2] == (True, invitation)
-    assert doors.read(decode_params(invitation))[:2] == (False, invitation)
-    assert doors.read(with_metaserver(LISTED[0] + "/metaserver")).metaserver == LISTED[0] + "/metaserver"
+def test_each_routers_params_pass_with_the_secret():
+    parser, ticket, invitation = TransferParamsParser(SECRET, LISTED), TICKET.signed(SECRET), INVITATION.signed(SECRET)
+    assert parser.read(with_ticket(ticket)).tickets == [ticket]
+    assert parser.peer_of(ticket) == P
+    assert parser.read(prefill_params(invitation))[:2] == (True, invitation)
+    assert parser.read(decode_params(invitation))[:2] == (False, invitation)
+    assert parser.read(with_metaserver(LISTED[0] + "/metaserver")).metaserver == LISTED[0] + "/metaserver"
 
 
 @pytest.mark.parametrize(
@@ -71,12 +71,12 @@ def test_an_unlisted_metaserver_is_refused(trust, url):
 
 def test_a_url_needs_the_secret_or_the_list_once_either_is_set():
     assert TransferParamsParser(OPEN, None).read(with_metaserver(LISTED[0]))
-    for doors, raw in (
+    for parser, raw in (
         (TransferParamsParser(SECRET, None), with_metaserver(LISTED[0])),
         (TransferParamsParser(OPEN, LISTED), decode_params(INVITATION)),
     ):
         with pytest.raises(ValueError, match="not listed"):
-            doors.read(raw)
+            parser.read(raw)
 
 
 @pytest.mark.parametrize(
