@@ -72,15 +72,15 @@ class StubEngine:
         self.health_delay = 0
         self.metrics = None  # The text of its /metrics, which it lacks by default.
         self.scheduler_is_frozen = False
-        self.greetings = 0
+        self.handshakes = 0
         self.port = 0
         self._trust = trust or Trust(None)
         self._keep_calls = keep_calls
-        self._visits = set()
+        self._registrations = set()
 
     async def start(self):
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
-        self._scheduler = await asyncio.start_server(self._greet, "127.0.0.1", 0)
+        self._scheduler = await asyncio.start_server(self._start_handshake, "127.0.0.1", 0)
         self.address = f"127.0.0.1:{self._scheduler.sockets[0].getsockname()[1]}"
         app = web.Application(client_max_size=2**30)
         app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics)])
@@ -95,37 +95,37 @@ class StubEngine:
     async def stop(self):
         if self._runner.server:
             await self._runner.cleanup()
-        for visit in self._visits:
-            visit.cancel()
+        for registration in self._registrations:
+            registration.cancel()
         self._scheduler.close()
         await self._session.close()
 
-    def visit_for(self, call, prompt):
+    def registration_for(self, call, prompt):
         ticket = Ticket(
             transfer=call.invitation.transfer, digest=digest_of(prompt), address=self.address, boot=self.name
         )
         role = "prefill" if call.params["do_remote_decode"] else "decode"
         return Registration(id=uuid.uuid4().hex, role=role, ticket=ticket.signed(self._trust))
 
-    async def post(self, call, visit):
-        """The `Pairing`, or the status that refused the visit."""
+    async def post(self, call, registration):
+        """The `Pairing`, or the status that refused the registration."""
         while True:
-            async with self._session.post(call.invitation.callback, data=msgspec.json.encode(visit)) as response:
+            async with self._session.post(call.invitation.callback, data=msgspec.json.encode(registration)) as response:
                 if response.status == 200:
                     return msgspec.json.decode(await response.read(), type=Pairing)
                 if response.status != 202:
                     return response.status
 
     async def meet(self, call):
-        """Visits once for each prompt and sample. Like a real engine, only D waits for the answers."""
+        """Registers once for each prompt and sample. Like a real engine, only D waits for the answers."""
         if "invitation" not in call.params:
             return
         prompt = call.body.get("prompt", "")
         for one_prompt in prompt if isinstance(prompt, list) else [prompt]:
             for _ in range(int(call.body.get("n", 1))):
-                call.pairings.append(asyncio.create_task(self.post(call, self.visit_for(call, one_prompt))))
-                call.pairings[-1].add_done_callback(self._visits.discard)
-        self._visits.update(call.pairings)
+                call.pairings.append(asyncio.create_task(self.post(call, self.registration_for(call, one_prompt))))
+                call.pairings[-1].add_done_callback(self._registrations.discard)
+        self._registrations.update(call.pairings)
         if call.params["do_remote_prefill"]:
             await asyncio.wait(call.pairings)
 
@@ -159,10 +159,10 @@ class StubEngine:
     async def _metrics(self, request):
         return web.Response(status=404) if self.metrics is None else web.Response(text=self.metrics)
 
-    async def _greet(self, reader, writer):
+    async def _start_handshake(self, reader, writer):
         if self.scheduler_is_frozen:
             await reader.read()
         else:
             writer.write(b"\xff")
-            self.greetings += 1
+            self.handshakes += 1
         writer.close()

@@ -1,4 +1,4 @@
-"""The listener that engines call back. It is apart from the clients' port, so each can be fenced on its own."""
+"""The HTTP listener where engines register. It is apart from the clients' port, so a firewall can tell them apart."""
 
 import asyncio
 import contextlib
@@ -18,15 +18,20 @@ from vllm_ascend_kv.rendezvous.tickets import CALLBACK_HOLD_SECONDS, Invitation,
 
 logger = logging.getLogger(__name__)
 
-MAX_VISIT_BYTES = 4096
+MAX_REGISTRATION_BYTES = 4096
 MAX_SCHEDULERS = 256
 LINGER_SECONDS = 5.0
 BACKLOG = 4096
 
-_decode_visit = msgspec.json.Decoder(Registration).decode
+_decode_registration = msgspec.json.Decoder(Registration).decode
 
 
 class CallbackServer:
+    """Passes each `Registration` to its `HandoffAttempt`, and holds the HTTP request until that has an answer.
+
+    Unless `host` is given, it listens on each local address that leads to an engine.
+    """
+
     def __init__(self, trust: Trust, host: str | None, port: int) -> None:
         self.open_transfers = 0
         self._trust = trust
@@ -36,7 +41,7 @@ class CallbackServer:
         self._origin_by_engine: dict[EngineInstance, str] = {}
         self._origin_by_host: dict[str, str] = {}
         self._opening = asyncio.Lock()
-        app = web.Application(client_max_size=MAX_VISIT_BYTES)
+        app = web.Application(client_max_size=MAX_REGISTRATION_BYTES)
         app.router.add_post("/transfers/{transfer}", self._handle)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
 
@@ -72,7 +77,7 @@ class CallbackServer:
         self.open_transfers += 1
 
     def close(self, transfer: HandoffAttempt) -> None:
-        """The transfer lingers, so that a late visit from P still learns how many claims to wait for."""
+        """End the transfer. It stays known for a while, so that a late P still learns how many claims to wait for."""
         transfer.end()
         self.open_transfers -= 1
         asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transfers.pop, transfer.id)
@@ -82,33 +87,33 @@ class CallbackServer:
             transfer = self._transfers.get(request.match_info["transfer"])
             if transfer is None:
                 raise ErrorReply.saying(404, "The proxy knows no such transfer.")
-            visit = self._checked(await request.read(), transfer)
-            visitor = transfer.admit(visit)
+            registration = self._checked(await request.read(), transfer)
+            pending = transfer.admit(registration)
         except ErrorReply as error:
             return error.response()
-        schedulers = transfer.engines[visit.role].schedulers
+        schedulers = transfer.engines[registration.role].schedulers
         if len(schedulers) < MAX_SCHEDULERS:
-            schedulers.setdefault(visit.ticket.address, False)
-        if not visitor.settled.is_set():
+            schedulers.setdefault(registration.ticket.address, False)
+        if not pending.settled.is_set():
             try:
                 async with asyncio.timeout(CALLBACK_HOLD_SECONDS):
-                    await visitor.settled.wait()
+                    await pending.settled.wait()
             except TimeoutError:
                 return web.Response(status=202)
-        if visitor.pairing is None:
+        if pending.pairing is None:
             return ErrorReply.saying(410, "The transfer is over.").response()
-        return web.Response(body=msgspec.json.encode(visitor.pairing), content_type="application/json")
+        return web.Response(body=msgspec.json.encode(pending.pairing), content_type="application/json")
 
     def _checked(self, body: bytes, transfer: HandoffAttempt) -> Registration:
         try:
-            visit = _decode_visit(body)
+            registration = _decode_registration(body)
         except (ValueError, RecursionError) as error:
-            raise ErrorReply.saying(400, f"Not a visit: {error}") from error
-        if visit.ticket.transfer != transfer.id:
+            raise ErrorReply.saying(400, f"Not a registration: {error}") from error
+        if registration.ticket.transfer != transfer.id:
             raise ErrorReply.saying(403, "The ticket is for another transfer.")
-        if not visit.ticket.is_authentic(self._trust):
+        if not registration.ticket.is_authentic(self._trust):
             raise ErrorReply.saying(403, "The ticket's signature is wrong; is ASCEND_KV_SECRET the same everywhere?")
-        return visit
+        return registration
 
 
 async def _local_address_towards(engine: EngineInstance) -> str:

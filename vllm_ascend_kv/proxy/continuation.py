@@ -17,15 +17,17 @@ from vllm_ascend_kv.proxy.errors import EngineLost, ErrorReply
 from vllm_ascend_kv.proxy.requests import CHAT, COMPLETIONS, ClientRequest
 
 DEFAULT_COMPLETION_TOKENS = 16
-TAIL_TOKENS, TAIL_CHARACTERS = 8, 4096  # Of the answer, which are compared at a cut.
+# At a cut, the answer's last tokens are detokenised and compared with the end of the text that the client has.
+TAIL_TOKENS = 8
+TAIL_CHARACTERS = 4096
 
-# These mean the same whether a token is part of the prompt or of the answer, so the continuation inherits them.
+# Request fields that treat the prompt's tokens and the answer's alike, so the continuation inherits them.
 _INHERITED = {
     *("model", "stream", "stream_options", "user", "priority", "cache_salt", "temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "logit_bias", "allowed_token_ids", "ignore_eos", "stop_token_ids", "skip_special_tokens"),
     *("spaces_between_special_tokens", "include_stop_str_in_output", "return_tokens_as_token_ids"),
 }
-# These are used up once the prompt is tokens, or are worked out anew.
+# Request fields that no longer matter once the prompt is token ids, or that the continuation works out anew.
 _REPLACED = {
     *("prompt", "messages", "add_special_tokens", "add_generation_prompt", "continue_final_message", "chat_template"),
     *("chat_template_kwargs", "truncate_prompt_tokens", "request_id", "return_token_ids"),
@@ -38,11 +40,14 @@ _RESTARTING_DEFAULTS = {"presence_penalty", "frequency_penalty", "max_tokens"}
 
 
 def can_continue(request: ClientRequest, engine: EngineInfo) -> bool:
-    """Any other field, such as a penalty, a stop string or a grammar, may remember the answer so far."""
+    """Whether a continuation would give exactly the rest of this request's answer.
+
+    A field in neither list above, such as a penalty, a stop string or a grammar, may depend on the answer so far.
+    """
     if _RESTARTING_DEFAULTS.intersection(engine.sampling_defaults.split(",")) or not engine.max_model_len.isdecimal():
         return False
     if request.route == COMPLETIONS and request.has("max_tokens") and request.field("max_tokens") is None:
-        return False  # vLLM's releases disagree about what that means.
+        return False  # vLLM's releases disagree about what a null `max_tokens` means.
     for name in set(request.names()) - _INHERITED - _REPLACED:
         value = request.field(name)
         is_off = name not in ("seed", "include_reasoning") and value in (0, "", [], {})
@@ -52,9 +57,9 @@ def can_continue(request: ClientRequest, engine: EngineInfo) -> bool:
     if request.route == CHAT:
         return _is_all_text(request.field("messages"))
     prompt = request.field("prompt")
-    return isinstance(prompt, str) or (
-        isinstance(prompt, list) and (len(prompt) == 1 or all(isinstance(t, int) for t in prompt[:1]))
-    )
+    if isinstance(prompt, list):  # One prompt is a batch of one, or a list of token ids.
+        return len(prompt) <= 1 or isinstance(prompt[0], int)
+    return isinstance(prompt, str)
 
 
 def _is_all_text(messages: Any) -> bool:
@@ -75,14 +80,16 @@ class Transcript:
         self._prompt: list[int] = []
         self._answer: list[int] = []
         self._characters, self._tail = 0, ""
-        self._heading: dict[str, Any] = {}  # What names the stream in each of its events.
+        self._heading: dict[str, Any] = {}  # The first stream's `id`, `object` and `created`.
         self._is_whole = True  # Every token is known.
         self._in_content = True  # False while a chat model reasons, which only the chat route can tell apart.
         self._resumed_at: tuple[int, int] | None = None  # In tokens and characters of the answer.
 
     @property
     def has_advanced(self) -> bool:
-        return len(self._answer) > (self._resumed_at or (0,))[0]
+        """Whether the client has got a token since the last cut."""
+        tokens_at_cut = self._resumed_at[0] if self._resumed_at else 0
+        return len(self._answer) > tokens_at_cut
 
     def record(self, events: bytes) -> bytes:
         """Notes the events' tokens, and returns the events as the client should see them."""
@@ -102,7 +109,7 @@ class Transcript:
             if "prompt_token_ids" in part and (self._resumed_at or not self._wants_ids):
                 del part["prompt_token_ids"]
         if self._resumed_at:
-            self._disguise(event, *self._resumed_at)
+            self._rewrite_as_first_stream(event, *self._resumed_at)
         for choice in event["choices"]:
             delta, tokens = choice.get("delta") or {}, choice.get("token_ids") or []
             text = choice.get("text") or delta.get("content") or ""
@@ -110,13 +117,14 @@ class Transcript:
             if tokens and delta and (text or any(delta.values())):
                 self._in_content = bool(text)
             self._answer += tokens
-            self._characters, self._tail = self._characters + len(text), (self._tail + text)[-TAIL_CHARACTERS:]
+            self._characters += len(text)
+            self._tail = (self._tail + text)[-TAIL_CHARACTERS:]
             if not self._wants_ids:
                 choice.pop("token_ids", None)
         return event
 
-    def _disguise(self, event: dict[str, Any], tokens: int, characters: int) -> None:
-        """Makes an event of the continuation one of the first stream."""
+    def _rewrite_as_first_stream(self, event: dict[str, Any], tokens: int, characters: int) -> None:
+        """Edits an event of the continuation, which began after this many `tokens` and `characters` of the answer."""
         event.update(self._heading)
         for choice in event["choices"]:
             if self._request.route == CHAT:
@@ -148,7 +156,8 @@ class Transcript:
         if request.route == COMPLETIONS:
             body["logprobs"] = request.field("logprobs")
             limit = limit if request.has("max_tokens") else DEFAULT_COMPLETION_TOKENS
-        body["max_tokens"] = (int(float(limit)) if limit else self._max_model_len - len(self._prompt)) - done
+        answer_tokens = int(float(limit)) if limit else self._max_model_len - len(self._prompt)
+        body["max_tokens"] = answer_tokens - done
         body["min_tokens"] = max(0, int(float(request.field("min_tokens") or 0)) - done)
         self._resumed_at = done, self._characters
         return ClientRequest(COMPLETIONS, msgspec.json.encode({**body, "prompt": self._prompt + self._answer}))

@@ -29,6 +29,8 @@ _turns = itertools.count(1)
 
 
 class Health(enum.Enum):
+    """What the latest health check found. Only an engine that is UP gets requests."""
+
     UP = enum.auto()
     CLOSED = enum.auto()  # Starting, stopped or draining. Its open requests end by themselves.
     STUCK = enum.auto()  # Its open requests might never end.
@@ -55,14 +57,15 @@ class EngineInstance:
         self.address = str(url).rstrip("/")
         self.health = Health.CLOSED
         self.trouble = "not checked yet"
-        self.info: EngineInfo | None = None  # What it says about itself, if anything.
+        self.info: EngineInfo | None = None  # What its hand-off connector reports on /metrics, if anything.
         self.hides_connector = False  # It is a vLLM whose statistics are off, so it may run any connector.
         self.load = 0  # Queued tokens on a prefill engine, open sequences on a decode engine.
         self.requests_sent = 0
-        self.last_turn = 0
-        self.schedulers: dict[str, bool] = {}  # Addresses from its tickets, and whether each has ever greeted us.
-        self._prefixes: OrderedDict[int, None] = OrderedDict()
-        self._legs: set[asyncio.Timeout] = set()
+        self.last_turn = 0  # When it was last chosen, so that equally loaded engines take turns.
+        # The control addresses in its tickets, and whether each has ever answered a health probe.
+        self.schedulers: dict[str, bool] = {}
+        self._prefixes: OrderedDict[int, None] = OrderedDict()  # Hashes of the prefixes that it may have cached.
+        self._open_requests: set[asyncio.Timeout] = set()  # Expiring one interrupts its request.
 
     def __str__(self) -> str:
         return f"{self.role} engine {self.address}"
@@ -90,28 +93,28 @@ class EngineInstance:
         if health is Health.CLOSED:
             self._prefixes.clear()
         if health is Health.STUCK:
-            while self._legs:
-                self._legs.pop().reschedule(0)
+            while self._open_requests:
+                self._open_requests.pop().reschedule(0)
 
     @asynccontextmanager
-    async def leg(self) -> AsyncIterator[None]:
-        """Wraps one exchange with this engine. Raises `EngineLost` if the connection or the health check fails."""
+    async def upstream_request(self) -> AsyncIterator[None]:
+        """Wraps one request to this engine. Raises `EngineLost` if the connection or the health check fails."""
         self.requests_sent += 1
         try:
             async with asyncio.timeout(None) as interrupter:
-                self._legs.add(interrupter)
+                self._open_requests.add(interrupter)
                 try:
                     yield
                 finally:
-                    self._legs.discard(interrupter)
+                    self._open_requests.discard(interrupter)
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = self.trouble if interrupter.expired() else f"{type(error).__name__}: {error}"
-            hung_up = isinstance(error, aiohttp.ClientConnectionError) and not isinstance(
-                error, aiohttp.ClientConnectorError | TimeoutError
-            )
+            unreachable = isinstance(error, aiohttp.ClientConnectorError | TimeoutError)
+            hung_up = isinstance(error, aiohttp.ClientConnectionError) and not unreachable
             raise EngineLost(f"{self} failed: {cause}", hung_up=hung_up) from error
 
     def known_bytes(self, prefixes: Sequence[tuple[int, int]]) -> int:
+        """The length of the longest of these prefixes that this engine has been sent lately."""
         return next((length for length, key in reversed(prefixes) if key in self._prefixes), 0)
 
     def remember(self, prefixes: Sequence[tuple[int, int]]) -> None:

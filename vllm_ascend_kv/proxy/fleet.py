@@ -56,13 +56,15 @@ class Fleet:
         return "; ".join(f"{engine}: {engine.trouble or decode.mismatch(engine)}" for engine in self.prefill)
 
     def state(self, engine: EngineInstance) -> str:
-        """In words, for /health."""
+        """Either "up" or why the engine gets no hand-offs, for /health."""
         if engine.trouble:
             return engine.trouble
-        others = _up(self.decode if engine.role == "prefill" else self.prefill, ())
-        mismatches = [
-            other.mismatch(engine) if engine.role == "prefill" else engine.mismatch(other) for other in others
-        ]
+        if engine.role == "prefill":
+            others = _up(self.decode, ())
+            mismatches = [decode.mismatch(engine) for decode in others]
+        else:
+            others = _up(self.prefill, ())
+            mismatches = [engine.mismatch(prefill) for prefill in others]
         if mismatches and all(mismatches):
             return f"it gets no hand-offs, since it matches no {others[0].role} engine: {mismatches[0]}"
         return "up"

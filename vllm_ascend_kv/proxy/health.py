@@ -15,15 +15,17 @@ from vllm_ascend_kv.proxy.identification import identify
 
 PROBE_INTERVAL_SECONDS = 1.0
 SILENCE_SECONDS = 12.0
-# An engine changes only by restarting, but one address may lead to another engine without ever being down.
+# A healthy engine's set-up is read again this often, as its address may come to lead to another without a failed probe.
 PROBES_PER_IDENTIFICATION = 30
 
-# Other failures to connect say nothing about open requests. Running out of descriptors is even our own fault.
+# These mean that the host is gone, and its open requests with it. Other failures to connect prove no such thing:
+# running out of file descriptors is even the proxy's own fault.
 _UNREACHABLE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ETIMEDOUT)
 _REFUSES = "it refuses connections"
 
 
 async def watch(engine: EngineInstance, session: aiohttp.ClientSession, identified_anew: Callable[[], None]) -> None:
+    """Probes one engine until cancelled. Calls `identified_anew` each time that it has read the engine's set-up."""
     for probe in itertools.count():
         identified = engine.health in (Health.UP, Health.MISCONFIGURED) and probe % PROBES_PER_IDENTIFICATION
         schedulers = asyncio.gather(*(_scheduler_is_frozen(engine, address) for address in engine.schedulers))
@@ -41,7 +43,7 @@ async def watch(engine: EngineInstance, session: aiohttp.ClientSession, identifi
 
 
 async def check_set_up(engine: EngineInstance, session: aiohttp.ClientSession) -> None:
-    """An engine is up only once it has said what it is."""
+    """Marks the engine as up if its /metrics can be read and shows no fault in its set-up."""
     try:
         async with asyncio.timeout(SILENCE_SECONDS):
             fault = await identify(engine, session)
@@ -75,8 +77,8 @@ async def _probe_server(engine: EngineInstance, session: aiohttp.ClientSession) 
 async def _scheduler_is_frozen(engine: EngineInstance, address: str) -> bool:
     """vLLM's /health stays 200 when only the scheduler's process freezes.
 
-    ZeroMQ greets every connection from a native thread, so silence from a socket that once greeted means a frozen
-    process. Any other failure may be a restart or a firewall, and proves nothing.
+    ZeroMQ starts its handshake on every connection from a native thread, so silence from a socket that has answered
+    before means a frozen process. Any other failure may be a restart or a firewall, and proves nothing.
     """
     host, _, port = address.rpartition(":")
     writer = None

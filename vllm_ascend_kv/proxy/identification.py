@@ -1,4 +1,4 @@
-"""Reads from an engine's /metrics what it is, before it gets a request that could kill it."""
+"""Reads an engine's connector and role from its /metrics. A hand-off request could crash one that is set up wrongly."""
 
 import logging
 
@@ -24,7 +24,7 @@ async def identify(engine: EngineInstance, session: aiohttp.ClientSession) -> st
     async with session.get(f"{engine.address}/metrics", allow_redirects=False) as response:
         if response.status >= 500:
             response.raise_for_status()
-        # A gateway in front of the engine may not pass this route on. Its operator is then taken at their word.
+        # A gateway in front of the engine may not pass this route on. The set-up is then assumed to be right.
         lines = (await response.text(errors="replace")).splitlines() if response.status == 200 else []
     try:
         connectors = _connectors(lines)
@@ -32,7 +32,8 @@ async def identify(engine: EngineInstance, session: aiohttp.ClientSession) -> st
         return f"its {INFO_METRIC} cannot be read: {error}"
     has_statistics = any(line.startswith("vllm:") for line in lines)
     engine.info = next((info for info in connectors if info.connector == "handoff"), None)
-    was_hiding, engine.hides_connector = engine.hides_connector, response.status == 200 and not has_statistics
+    was_hiding = engine.hides_connector
+    engine.hides_connector = response.status == 200 and not has_statistics
     if engine.hides_connector and not was_hiding:
         logger.warning("The set-up of the %s cannot be checked; start it without --disable-log-stats", engine)
     if engine.info and engine.info.role not in _ROLES[engine.role]:
@@ -51,5 +52,5 @@ def _connectors(lines: list[str]) -> list[EngineInfo]:
         for sample in family.samples
     ]
     for info in found:
-        msgspec.json.decode(info.fingerprint, type=dict[str, str])
+        msgspec.json.decode(info.fingerprint, type=dict[str, str])  # Raises here, rather than when routing compares it.
     return found

@@ -14,6 +14,8 @@ PREFIX = "ascend_kv_proxy_"
 
 
 class ProxyMetrics(Collector):
+    """Counts requests, and reads the engines' state at each scrape."""
+
     def __init__(self, fleet: Fleet, callback: CallbackServer) -> None:
         self._fleet = fleet
         self._callback = callback

@@ -22,10 +22,12 @@ CachedTokens = Callable[[], Awaitable[int | None]]
 
 
 class ClientLeft(Exception):
-    pass
+    """The client closed its connection while the answer was being written."""
 
 
 class _EventStream(web.StreamResponse):
+    """A response of server-sent events whose headers wait for the first event."""
+
     _send_headers_immediately = False  # They share a packet with the first token.
 
 
@@ -34,6 +36,7 @@ def _forwarded(headers: Mapping[str, str]) -> CIMultiDict[str]:
 
 
 async def _as_reported() -> None:
+    """The `CachedTokens` that leaves the engine's own figure in the usage."""
     return None
 
 
@@ -56,14 +59,14 @@ class Relay:
         """Returns the engine's answer, which the client does not see."""
         headers = self._headers.copy()
         headers.popall("X-Data-Parallel-Rank", None)  # It names a rank of the engine that answers.
-        async with engine.leg(), await self._send(engine, body, headers, path) as answer:
+        async with engine.upstream_request(), await self._send(engine, body, headers, path) as answer:
             return await answer.read()
 
     async def forward(
         self, engine: EngineInstance, body: bytes | None, cached_tokens: CachedTokens = _as_reported
     ) -> None:
         """Passes the engine's answer to the client. `cached_tokens` gives the figure for its usage."""
-        async with engine.leg(), await self._send(engine, body, self._headers) as answer:
+        async with engine.upstream_request(), await self._send(engine, body, self._headers) as answer:
             if answer.content_type == "text/event-stream":
                 await self._forward_stream(answer, cached_tokens)
                 return
@@ -79,6 +82,7 @@ class Relay:
         self.answered_at = time.monotonic()
 
     async def fail(self, error: ErrorReply) -> web.StreamResponse:
+        """Gives the client the error: as the response, or as a last event if its stream has begun."""
         if self.response is None or not self.response.prepared:
             return error.response()
         await self._write(self.response, replies.error_event(self._request.path, error))
@@ -97,12 +101,15 @@ class Relay:
         return answer
 
     async def _forward_stream(self, answer: aiohttp.ClientResponse, cached_tokens: CachedTokens) -> None:
-        held = bytearray()
+        held = bytearray()  # Events ahead of the first token. Until that comes, another engine can take over.
         async for events in replies.whole_events(answer.content):
-            events, cut = (events, b"") if self.stops_at_recomputed else replies.split_before_cut(events)
+            cut = b""
+            if not self.stops_at_recomputed:
+                events, cut = replies.split_before_cut(events)
             if not self.has_answered and replies.starts_the_answer(events):
-                self.has_answered, events = True, bytes(held + events)
-                if self.response is None:  # Or this continues a stream.
+                self.has_answered = True
+                events = bytes(held + events)
+                if self.response is None:  # Otherwise this attempt continues a stream that was cut.
                     self.response = _EventStream(status=answer.status, headers=_forwarded(answer.headers))
                     self.answered_at = time.monotonic()
             if self.response is None or not self.has_answered:
@@ -112,7 +119,7 @@ class Relay:
                     events = await self._edited(self.response, events, cached_tokens)
                 await self._write_answer(self.response, events)
             if cut:
-                raise CutShort  # vLLM may have merged the last tokens into that event. They are made again.
+                raise CutShort  # Tokens that vLLM merged into the cut's event are dropped and generated again.
         if not self.has_answered:
             raise ErrorReply.saying(502, "The engine ended its stream without an answer.")
 

@@ -73,7 +73,7 @@ def error_event(route: str, error: ErrorReply) -> bytes:
 
 
 def split_before_cut(events: bytes) -> tuple[bytes, bytes]:
-    """Cuts ahead of the event with which the recompute scheduler ends a request."""
+    """Splits ahead of the event with which the recompute scheduler ends a request."""
     return _split_before(events, _RECOMPUTED)
 
 
@@ -86,7 +86,7 @@ def reports_cached_tokens(data: bytes) -> bool:
 
 
 def split_before_cached_tokens(events: bytes) -> tuple[bytes, bytes]:
-    """Cuts ahead of the first event that reports cached tokens."""
+    """Splits ahead of the first event that reports cached tokens."""
     return _split_before(events, _CACHED_TOKENS)
 
 
@@ -141,7 +141,7 @@ def edit_events(events: bytes, cached_tokens: int | None) -> bytes:
 
 
 def _fields_of(document: bytes) -> dict[str, Any]:
-    """Still encoded, since log-probabilities and echoed tools can be huge. Empty for what is not a JSON object."""
+    """A JSON object's fields, still encoded, since log-probabilities and echoed tools can be huge. Else empty."""
     try:
         return decode_fields(document)
     except ValueError:

@@ -34,7 +34,7 @@ class TooMany(ValueError):
 
 
 class _Name(str):
-    """msgspec calls a hook for each key of a type that it does not know, which lets us count keys as it reads them."""
+    """A JSON key. msgspec calls a hook for each key of a type that it does not know, which lets us count them."""
 
 
 def decode_fields(document: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
@@ -95,17 +95,20 @@ class ClientRequest:
         return name in self._fields
 
     def names(self) -> list[str]:
+        """The fields that are present and not null."""
         return [name for name in self._fields if self._is_given(name)]
 
     def prompt(self) -> bytes:
         """Bytes that begin alike when the prompts' tokens do."""
         return b"".join(self._fields.get(name, b"") for name in _PROMPT_PARTS)
 
-    def prefill_body(self, params: dict[str, Any]) -> bytes:
+    def prefill_body(self, params: dict[str, Any] | None) -> bytes:
+        """The request for P: one sample of one token, not streamed."""
         fields: dict[str, Any] = {name: raw for name, raw in self._fields.items() if name not in _DECODE_ONLY}
         fields = {**fields, **_ONE_TOKEN[self.route], "stream": False, PARAMS: params}
         if self._is_cut_to_fit():
-            # vLLM 0.23 keeps what fits beside the answer, so P needs D's limit. Its connector stops it after a token.
+            # vLLM 0.23 truncates the prompt to what fits beside the answer, so P needs the same token limit as D to
+            # make the same prompt. P's connector still stops the request after one token.
             fields = {name: value for name, value in fields.items() if name not in _ANSWER_LIMITS}
             fields |= {name: self._fields[name] for name in _ANSWER_LIMITS if self.has(name)}
         return msgspec.json.encode(fields)
@@ -138,7 +141,7 @@ class ClientRequest:
         return any(bytes(tool.get("type", b"")) != b'"function"' for tool in tools or ())
 
     def _samples(self) -> int | None:
-        """None if it makes no sense to us; the engine will say why."""
+        """The request's `n`. None if it is invalid, in which case one engine gets the request and says why."""
         if self.route == RESPONSES or not self._is_given("n"):
             return 1
         try:

@@ -35,6 +35,8 @@ MIB = 2**20
 
 @dataclass(frozen=True)
 class ProxySettings:
+    """The flags of `ascend-kv proxy`."""
+
     prefill: Sequence[URL]
     decode: Sequence[URL]
     host: str = "127.0.0.1"
@@ -46,6 +48,8 @@ class ProxySettings:
 
 
 class Proxy:
+    """The routes that clients call, and the state that their requests share."""
+
     def __init__(self, settings: ProxySettings, trust: Trust, session: aiohttp.ClientSession) -> None:
         self.fleet = Fleet(
             prefill=[EngineInstance("prefill", url) for url in dict.fromkeys(settings.prefill)],
@@ -138,13 +142,13 @@ async def running(settings: ProxySettings, trust: Trust) -> AsyncIterator[str]:
         runner = web.AppRunner(proxy.app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        site = web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG)
-        await site.start()
+        listener = web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG)
+        await listener.start()
 
         yield str(URL.build(scheme="http", host=settings.host, port=runner.addresses[0][1]))
 
         proxy.draining = True
-        await site.stop()
+        await listener.stop()
         if proxy.open_requests:
             logger.info("Waiting up to %g s for %d open requests", settings.drain_seconds, proxy.open_requests)
         deadline = time.monotonic() + settings.drain_seconds
@@ -160,7 +164,8 @@ async def serve(settings: ProxySettings) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A request holds up to five sockets.
 
-    stop, task = asyncio.Event(), asyncio.current_task()
+    stop = asyncio.Event()
+    task = asyncio.current_task()
     assert task
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancel() if stop.is_set() else stop.set())

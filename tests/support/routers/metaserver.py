@@ -10,6 +10,8 @@ from harness.serving.engines import post
 
 
 class Metaserver:
+    """A router that sends each request to D first, and to P when D calls back with its ticket."""
+
     def __init__(self, prefill_url, decode_url):
         self._prefill_url, self.decode_url = prefill_url, decode_url
         self._requests, self._lock = {}, threading.Lock()
@@ -39,8 +41,8 @@ class Metaserver:
         entry = {"id": request_id, "body": body, "children": children, "posted": {}, "prefilled": threading.Event()}
         self._requests.update({f"cmpl-{request_id}-{index}": entry for index in range(children)})
         params = {"do_remote_prefill": True, "do_remote_decode": False, "metaserver": f"{self.url}/v1/metaserver"}
-        leg = {**body, "kv_transfer_params": params}
-        return 200, post(f"{self.decode_url}/v1/completions", leg, {"X-Request-Id": request_id})
+        upstream_body = {**body, "kv_transfer_params": params}
+        return 200, post(f"{self.decode_url}/v1/completions", upstream_body, {"X-Request-Id": request_id})
 
     def _prefill(self, params):
         if (entry := self._requests.get(params["request_id"])) is None:
@@ -53,9 +55,15 @@ class Metaserver:
             return 200, None
         if entry["children"] > 1:
             params = {**params, "batch_kv_transfer_params": dict(entry["posted"])}
-        leg = {**entry["body"], "max_tokens": 1, "min_tokens": 1, "stream": False, "kv_transfer_params": params}
+        upstream_body = {
+            **entry["body"],
+            "max_tokens": 1,
+            "min_tokens": 1,
+            "stream": False,
+            "kv_transfer_params": params,
+        }
         try:
-            post(f"{self._prefill_url}/v1/completions", leg, {"X-Request-Id": entry["id"]})
+            post(f"{self._prefill_url}/v1/completions", upstream_body, {"X-Request-Id": entry["id"]})
         finally:
             entry["prefilled"].set()
         return 200, None

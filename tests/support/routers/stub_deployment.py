@@ -49,7 +49,9 @@ def documents(stream):
 
 
 @dataclass
-class Deployment:
+class StubDeployment:
+    """The real proxy's client, and the stub engines behind that proxy."""
+
     prefill: list
     decode: list
     client: aiohttp.ClientSession
@@ -94,7 +96,7 @@ async def deployment(prefill=1, decode=1, secret=None, metrics=(), up=None, **se
             engine.metrics = text
         settings = ProxySettings([URL(p.url) for p in ps], [URL(d.url) for d in ds], **settings)
         url = await stack.enter_async_context(running(settings, trust))
-        deployed = Deployment(ps, ds, await stack.enter_async_context(aiohttp.ClientSession(url)))
+        deployed = StubDeployment(ps, ds, await stack.enter_async_context(aiohttp.ClientSession(url)))
         await deployed.until_metric("engine_up", prefill + decode if up is None else up)
         yield deployed
         await deployed.until_metric("engine_load", 0)

@@ -50,12 +50,12 @@ def counting(cut_after, tail="", first_delta="content"):
     return behaviour
 
 
-def with_behaviour(site, behaviour):
+def with_behaviour(proxy, behaviour):
     async def prefill(engine, call):
         call.body = {**call.body, "prompt": str(call.body["prompt"])}
         return await type(engine).answer(engine, call)
 
-    site.prefill[0].behaviour, site.decode[0].behaviour = prefill, behaviour
+    proxy.prefill[0].behaviour, proxy.decode[0].behaviour = prefill, behaviour
 
 
 def text_of(events):
@@ -66,9 +66,9 @@ def text_of(events):
 @pytest.mark.parametrize(("route", "fields"), [("/v1/completions", {}), (CHAT, {"messages": MESSAGES})])
 @in_event_loop
 async def test_a_stream_goes_on_from_its_last_token(route, fields):
-    async with deployment(metrics=METRICS) as site:
-        with_behaviour(site, counting(cut_after=2))
-        _, answer = await site.post(route, stream=True, max_tokens=23, min_tokens=3, temperature=0.5, **fields)
+    async with deployment(metrics=METRICS) as proxy:
+        with_behaviour(proxy, counting(cut_after=2))
+        _, answer = await proxy.post(route, stream=True, max_tokens=23, min_tokens=3, temperature=0.5, **fields)
         events = documents(answer)
         assert text_of(events) == "".join(f"{token} " for token in range(3, 26))
         assert {(each["id"], each["object"]) for each in events} == {("id-1", route)}
@@ -76,8 +76,8 @@ async def test_a_stream_goes_on_from_its_last_token(route, fields):
         assert events[-1]["usage"] == {"prompt_tokens": 3, "completion_tokens": 23}
         assert answer.count(b"finish_reason") == answer.count(b"[DONE]") == 1
         assert b"recomputed" not in answer and b"token_ids" not in answer
-        second = site.decode[0].calls[2]
-        assert second.params["resubmits"] and site.prefill[0].calls[1].body["prompt"] == "[1, 2, 3, 3, 4]"
+        second = proxy.decode[0].calls[2]
+        assert second.params["resubmits"] and proxy.prefill[0].calls[1].body["prompt"] == "[1, 2, 3, 3, 4]"
         assert [second.body[name] for name in ("max_tokens", "min_tokens", "temperature")] == [21, 1, 0.5]
 
 
@@ -99,52 +99,52 @@ async def test_a_stream_goes_on_from_its_last_token(route, fields):
 )
 @in_event_loop
 async def test_a_stream_that_could_go_on_differently_ends_with_an_error(fields, model, invited):
-    async with deployment(metrics=METRICS) as site:
-        with_behaviour(site, counting(cut_after=2, **model))
-        _, answer = await site.post(CHAT, stream=True, max_tokens=9, **{"messages": MESSAGES, **fields})
+    async with deployment(metrics=METRICS) as proxy:
+        with_behaviour(proxy, counting(cut_after=2, **model))
+        _, answer = await proxy.post(CHAT, stream=True, max_tokens=9, **{"messages": MESSAGES, **fields})
         assert "The answer is incomplete" in documents(answer)[-1]["error"]["message"]
-        assert b"finish_reason" not in answer and len(site.prefill[0].calls) == 1
-        assert site.decode[0].calls[0].params.get("resubmits", False) == invited
+        assert b"finish_reason" not in answer and len(proxy.prefill[0].calls) == 1
+        assert proxy.decode[0].calls[0].params.get("resubmits", False) == invited
 
 
 @in_event_loop
 async def test_a_chat_without_a_limit_goes_on_to_the_models_even_if_a_p_fails():
-    async with deployment(prefill=2, metrics=[METRICS[0], *METRICS]) as site:
-        with_behaviour(site, counting(cut_after=5))
-        works, failures = site.prefill[0].behaviour, [1]
+    async with deployment(prefill=2, metrics=[METRICS[0], *METRICS]) as proxy:
+        with_behaviour(proxy, counting(cut_after=5))
+        works, failures = proxy.prefill[0].behaviour, [1]
 
         async def fails_once(engine, call):
             fails = call.request.path != CHAT and failures and failures.pop()
             return await (refuse(500) if fails else works)(engine, call)
 
-        site.prefill[0].behaviour = site.prefill[1].behaviour = fails_once
-        _, answer = await site.post(CHAT, stream=True, messages=MESSAGES)
+        proxy.prefill[0].behaviour = proxy.prefill[1].behaviour = fails_once
+        _, answer = await proxy.post(CHAT, stream=True, messages=MESSAGES)
         assert text_of(documents(answer)) == "".join(f"{token} " for token in range(3, 30)) and not failures
 
 
 @in_event_loop
 async def test_a_server_with_a_default_penalty_is_not_continued():
     info = EngineInfo("handoff", "kv_consumer", "{}", "", "recompute", "30", "presence_penalty,temperature")
-    async with deployment(metrics=[METRICS[0], metrics_of(info)]) as site:
-        await site.complete(stream=True)
-        assert "resubmits" not in site.decode[0].calls[0].params
+    async with deployment(metrics=[METRICS[0], metrics_of(info)]) as proxy:
+        await proxy.complete(stream=True)
+        assert "resubmits" not in proxy.decode[0].calls[0].params
 
 
 @in_event_loop
 async def test_an_answer_that_the_client_has_not_seen_starts_again_a_few_times():
-    async with deployment(metrics=METRICS) as site:
-        (d,) = site.decode
-        with_behaviour(site, lambda engine, call: counting(2 if len(d.calls) < 3 else 9)(engine, call))
-        assert (await site.complete(max_tokens=9, seed=1))["choices"][0]["finish_reason"] == "length"
-        assert len(site.prefill[0].calls) == 3
-        status, answer = await site.post(max_tokens=10)
+    async with deployment(metrics=METRICS) as proxy:
+        (d,) = proxy.decode
+        with_behaviour(proxy, lambda engine, call: counting(2 if len(d.calls) < 3 else 9)(engine, call))
+        assert (await proxy.complete(max_tokens=9, seed=1))["choices"][0]["finish_reason"] == "length"
+        assert len(proxy.prefill[0].calls) == 3
+        status, answer = await proxy.post(max_tokens=10)
         assert status == 503 and b"incomplete" in answer and len(d.calls) == 3 + MAX_FRUITLESS_CUTS + 1
 
 
 @in_event_loop
 async def test_d_may_not_cut_where_the_proxy_could_not_tell():
-    async with deployment(metrics=METRICS) as site:
-        with_behaviour(site, counting(cut_after=2))
-        assert (await site.complete(max_tokens=9, stop="recomputed"))["choices"][0]["stop_reason"] == "recomputed"
-        await site.complete("/v1/responses", max_tokens=1)
-        assert ["resubmits" in call.params for call in site.decode[0].calls] == [False, False]
+    async with deployment(metrics=METRICS) as proxy:
+        with_behaviour(proxy, counting(cut_after=2))
+        assert (await proxy.complete(max_tokens=9, stop="recomputed"))["choices"][0]["stop_reason"] == "recomputed"
+        await proxy.complete("/v1/responses", max_tokens=1)
+        assert ["resubmits" in call.params for call in proxy.decode[0].calls] == [False, False]

@@ -18,11 +18,11 @@ from tests.support.routers.stub_deployment import deployment, documents, hang, i
 )
 @in_event_loop
 async def test_p_makes_one_token_and_d_gets_the_clients_request(route, asked, prefill_gets):
-    async with deployment() as site:
+    async with deployment() as proxy:
         asked = {"prompt": "é", "seed": 2**70, "stream": True, "stream_options": {"include_usage": True}, **asked}
         headers = {"Authorization": "Bearer k", "traceparent": "00-ab-cd-01", "X-Request-Id": "r"}
-        await site.complete(f"/v1/{route}", headers={**headers, "X-data-parallel-rank": "3"}, **asked)
-        (p,), (d,) = site.prefill[0].calls, site.decode[0].calls
+        await proxy.complete(f"/v1/{route}", headers={**headers, "X-data-parallel-rank": "3"}, **asked)
+        (p,), (d,) = proxy.prefill[0].calls, proxy.decode[0].calls
         shared = {"prompt": "é", "seed": 2**70}
         assert p.body == {**shared, **prefill_gets, "stream": False, "kv_transfer_params": p.params}
         assert d.body == {**asked, "kv_transfer_params": d.params}
@@ -42,11 +42,11 @@ async def test_transfer_parameters_cross_in_neither_direction(stream, echo):
         '"vllm_xargs":  {"kv_transfer_params": "smuggled", "kept": 1}, '
         f'"stream": {json.dumps(stream)}, "echo": {json.dumps(echo)}}}'
     )
-    async with deployment() as site:
-        response = await site.client.post("/v1/completions", data=body)
+    async with deployment() as proxy:
+        response = await proxy.client.post("/v1/completions", data=body)
         answer = await response.text()
         assert response.status == 200 and "d0" in answer and "kv_transfer_params" not in answer
-        for call in site.prefill[0].calls + site.decode[0].calls:
+        for call in proxy.prefill[0].calls + proxy.decode[0].calls:
             assert "smuggled" not in str(call.body) and call.body["vllm_xargs"] == {"kept": 1}
 
 
@@ -55,11 +55,11 @@ async def test_an_error_that_quotes_the_request_does_not_reveal_the_transfer():
     async def quote(engine, call):
         return await refuse(400, str(call.body))(engine, call)
 
-    async with deployment() as site:
-        site.decode[0].behaviour = quote
-        status, answer = await site.post()
+    async with deployment() as proxy:
+        proxy.decode[0].behaviour = quote
+        status, answer = await proxy.post()
         assert status == 400 and b"hello" in answer
-        assert site.decode[0].calls[0].invitation.transfer.encode() not in answer
+        assert proxy.decode[0].calls[0].invitation.transfer.encode() not in answer
 
 
 @pytest.mark.parametrize(
@@ -75,35 +75,35 @@ async def test_an_error_that_quotes_the_request_does_not_reveal_the_transfer():
 )
 @in_event_loop
 async def test_what_a_handoff_cannot_serve_goes_to_d_alone(route, body):
-    async with deployment() as site:
-        await site.complete(f"/v1/{route}", **body)
-        assert not site.prefill[0].calls
-        assert site.decode[0].calls[0].body == {"prompt": "hello", **body}
+    async with deployment() as proxy:
+        await proxy.complete(f"/v1/{route}", **body)
+        assert not proxy.prefill[0].calls
+        assert proxy.decode[0].calls[0].body == {"prompt": "hello", **body}
 
 
 @in_event_loop
 async def test_a_stored_response_is_found_on_the_engine_that_has_it():
-    async with deployment(decode=3) as site:
-        site.decode[0].behaviour = site.decode[2].behaviour = refuse(404)
-        assert (await site.complete("/v1/responses", previous_response_id="resp_1"))["choices"] == [{"text": "d1"}]
+    async with deployment(decode=3) as proxy:
+        proxy.decode[0].behaviour = proxy.decode[2].behaviour = refuse(404)
+        assert (await proxy.complete("/v1/responses", previous_response_id="resp_1"))["choices"] == [{"text": "d1"}]
         for method, path in [("GET", "responses/resp_1?a=1"), ("POST", "responses/resp_1/cancel"), ("GET", "models")]:
-            assert "d1" in await (await site.client.request(method, f"/v1/{path}")).text()
-            assert site.decode[1].calls[-1].request.path_qs == f"/v1/{path}"
-        site.decode[1].behaviour = refuse(404)
-        assert (await site.client.get("/v1/responses/resp_1")).status == 404
+            assert "d1" in await (await proxy.client.request(method, f"/v1/{path}")).text()
+            assert proxy.decode[1].calls[-1].request.path_qs == f"/v1/{path}"
+        proxy.decode[1].behaviour = refuse(404)
+        assert (await proxy.client.get("/v1/responses/resp_1")).status == 404
 
 
 @in_event_loop
 async def test_bad_bodies_reach_no_engine():
     deep = b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}"
-    async with deployment(max_body_mib=1) as site:
+    async with deployment(max_body_mib=1) as proxy:
         for body, status, hint in [
             *((body, 400, "JSON") for body in (b"", b"{", b"[]", b'{"\xff":1}', deep)),
             (b'{"prompt":"' + b"a" * (2**20 - 12) + b'"}', 413, "1 MiB"),
         ]:
-            response = await site.client.post("/v1/completions", data=body)
+            response = await proxy.client.post("/v1/completions", data=body)
             assert response.status == status and hint in (await response.json())["error"]["message"]
-        assert not site.prefill[0].calls and not site.decode[0].calls
+        assert not proxy.prefill[0].calls and not proxy.decode[0].calls
 
 
 @in_event_loop
@@ -118,28 +118,28 @@ async def test_a_stream_cut_at_every_byte_arrives_intact():
             await asyncio.sleep(0)
         return stream
 
-    async with deployment() as site:
-        site.decode[0].behaviour = dribble
-        assert await site.post(stream=True) == (200, sent)
+    async with deployment() as proxy:
+        proxy.decode[0].behaviour = dribble
+        assert await proxy.post(stream=True) == (200, sent)
 
 
 @pytest.mark.parametrize("tokens_sent", [0, 1])
 @in_event_loop
-async def test_a_leaving_client_cancels_both_legs(tokens_sent):
+async def test_a_leaving_client_cancels_both_upstream_requests(tokens_sent):
     async def stall(engine, call):
         stream = await call.open_stream()
         await stream.write(event({"choices": [{"text": "a"}]}) * tokens_sent)
         await hang(engine, call)
 
-    async with deployment() as site:
-        (p,), (d,) = site.prefill, site.decode
+    async with deployment() as proxy:
+        (p,), (d,) = proxy.prefill, proxy.decode
         p.behaviour, d.behaviour = hang, stall
-        request = asyncio.create_task(site.post(stream=True))
+        request = asyncio.create_task(proxy.post(stream=True))
         await until(lambda: p.calls and d.calls)
-        assert await site.metric("engine_load", role="decode") == 1
+        assert await proxy.metric("engine_load", role="decode") == 1
         request.cancel()
         await until(lambda: p.calls[0].cancelled and d.calls[0].cancelled)
-        await site.until_metric("requests_total", 1, status="499")
+        await proxy.until_metric("requests_total", 1, status="499")
 
 
 @pytest.mark.parametrize(("p_reports", "client_sees"), [(32, 32), (None, 0)])
@@ -153,15 +153,15 @@ async def test_usage_has_ps_cache_hits_and_only_usage_waits_for_p(p_reports, cli
         await token_arrived.wait()
         return reply
 
-    async with deployment() as site:
-        (p,), (d,) = site.prefill, site.decode
+    async with deployment() as proxy:
+        (p,), (d,) = proxy.prefill, proxy.decode
         p.behaviour, p.cached_tokens, d.cached_tokens = reply_last, p_reports, 99
         expected = {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": client_sees}}
-        async with site.open(stream=True) as response:
+        async with proxy.open(stream=True) as response:
             assert b"d0" in await response.content.readline()
             token_arrived.set()
             assert documents(await response.read())[0]["usage"] == expected
-        assert (await site.complete())["usage"] == expected
+        assert (await proxy.complete())["usage"] == expected
 
 
 @in_event_loop
@@ -179,9 +179,9 @@ async def test_a_streamed_response_object_is_edited_too():
         await stream.write(b"event: done\n" + event({"response": completed(99, kv_transfer_params=call.params)}))
         return stream
 
-    async with deployment() as site:
-        site.prefill[0].behaviour, site.decode[0].behaviour = prefill, decode
-        answer = await site.post("/v1/responses", stream=True)
+    async with deployment() as proxy:
+        proxy.prefill[0].behaviour, proxy.decode[0].behaviour = prefill, decode
+        answer = await proxy.post("/v1/responses", stream=True)
         assert answer == (200, b"event: done\n" + event({"response": completed(16)}))
 
 
@@ -196,9 +196,9 @@ async def test_usage_in_the_first_event_is_edited():
         await stream.write(report(99) * 2 + DONE)
         return stream
 
-    async with deployment() as site:
-        site.prefill[0].cached_tokens, site.decode[0].behaviour = 16, report_continuously
-        assert await site.post(stream=True) == (200, report(16) * 2 + DONE)
+    async with deployment() as proxy:
+        proxy.prefill[0].cached_tokens, proxy.decode[0].behaviour = 16, report_continuously
+        assert await proxy.post(stream=True) == (200, report(16) * 2 + DONE)
 
 
 @in_event_loop
@@ -206,7 +206,7 @@ async def test_a_refusal_keeps_its_headers():
     async def be_busy(engine, call):
         return web.Response(status=429, text="busy", headers={"Retry-After": "3"})
 
-    async with deployment() as site:
-        site.prefill[0].behaviour = be_busy
-        async with site.open() as response:
+    async with deployment() as proxy:
+        proxy.prefill[0].behaviour = be_busy
+        async with proxy.open() as response:
             assert (response.status, response.content_type, response.headers["Retry-After"]) == (429, "text/plain", "3")

@@ -32,11 +32,11 @@ def test_the_memory_of_prefixes_is_bounded(monkeypatch):
 
 @in_event_loop
 async def test_a_burst_spreads_over_the_engines():
-    async with deployment(prefill=2, decode=2) as site:
-        fleet = site.prefill + site.decode
+    async with deployment(prefill=2, decode=2) as proxy:
+        fleet = proxy.prefill + proxy.decode
         for engine in fleet:
             engine.behaviour = hang
-        burst = [asyncio.create_task(site.post(prompt=str(index) * 1000)) for index in range(8)]
+        burst = [asyncio.create_task(proxy.post(prompt=str(index) * 1000)) for index in range(8)]
         await until(lambda: sum(len(engine.calls) for engine in fleet) == 16)
         assert [len(engine.calls) for engine in fleet] == [4] * 4
         for request in burst:

@@ -102,8 +102,8 @@ def test_an_event_without_end_is_given_up(monkeypatch):
 
 @in_event_loop
 async def test_a_body_that_is_declared_too_large_is_refused_unread():
-    async with deployment(max_body_mib=1) as site:
-        url = site.client._base_url
+    async with deployment(max_body_mib=1) as proxy:
+        url = proxy.client._base_url
         reader, writer = await asyncio.open_connection(url.host, url.port)
         writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: proxy\r\nContent-Length: 2000000\r\n\r\n")
         assert b" 413 " in await reader.readline()
