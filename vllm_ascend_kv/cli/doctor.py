@@ -49,10 +49,11 @@ def doctor(
             raise typer.BadParameter(
                 "give an address of this host that the peer can reach", param_hint="--host"
             ) from None
-        pairing = PeerCheck(config.handoff, address, device, timeout)
-        checks.append(pairing.read_from(peer) if peer else pairing.listen(port, _say_how_to_connect))
+        peer_check = PeerCheck(config.handoff, address, device, timeout)
+        checks.append(peer_check.read_from(peer) if peer else peer_check.listen(port, _say_how_to_connect))
 
-    console, findings = Console(stderr=as_json), []
+    console = Console(stderr=as_json)
+    findings = []
     for finding in itertools.chain(*checks):
         report.show(console, finding)
         findings.append(finding)

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 DEFAULT_PORT = 50051
 DEFAULT_MASTER = f"127.0.0.1:{DEFAULT_PORT}"
 MOONCAKE_METRICS_PORT = 9003
-# The size of this object is the master's metrics port: unlike its content, that can be read without a transport.
+# `pool` tells `pool usage` the master's metrics port through the size of an object under this key. Unlike an object's
+# content, its size can be read without a transport.
 METRICS_PORT_KEY = "ascend-kv/metrics-port"
 
 app = typer.Typer()
@@ -90,7 +91,7 @@ def _check_addresses(host: str, master: str) -> None:
 
 
 def _start_master(supervisor: Supervisor, host: str, port: int, metrics_port: int) -> None:
-    try:  # Or whoever listens there would pass for our master.
+    try:  # If the port is taken, the readiness check would mistake its owner for our master.
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         raise LaunchError(f"cannot listen on port {port} of {host}: {os.strerror(error.errno or 0)}") from None
@@ -120,9 +121,8 @@ def usage(
     url = f"http://{master.rpartition(':')[0]}:{metrics_port or noted_port}"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        metrics, keys = (
-            opener.open(url + route, timeout=30).read().decode() for route in ("/metrics", "/get_all_keys")
-        )
+        metrics = opener.open(f"{url}/metrics", timeout=30).read().decode()
+        keys = opener.open(f"{url}/get_all_keys", timeout=30).read().decode()
     except OSError as error:
         raise SystemExit(f"Error: cannot read {url}: {error}. Pass the master's --metrics-port.") from None
     lines = "\n".join(line for line in metrics.splitlines() if line.startswith("segment_"))

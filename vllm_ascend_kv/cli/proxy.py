@@ -28,7 +28,8 @@ def proxy(
     from vllm_ascend_kv.proxy.server import ProxySettings, serve
 
     try:
-        prefill_urls, decode_urls = ([parse_engine_url(url) for url in urls] for urls in (prefill, decode))
+        prefill_urls = [parse_engine_url(url) for url in prefill]
+        decode_urls = [parse_engine_url(url) for url in decode]
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(asctime)s %(message)s", datefmt="%m-%d %H:%M:%S")

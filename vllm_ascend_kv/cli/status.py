@@ -2,7 +2,6 @@
 
 import contextlib
 import queue
-from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -45,7 +44,7 @@ def _show(address: str, answer: "Status") -> None:
     console.print(f"{address}  {answer.name}", style="bold")
     for peer in answer.peers:
         console.print(f"  {peer.role} peer {peer.address}, heard {peer.silent_seconds:.1f} s ago")
-    table = Table("Transfer", "Leg", "State", "For", "Peers", "Blocks", "Block ids")
+    table = Table("Transfer", "Role", "State", "For", "Peers", "Blocks", "Block ids")
     for each in answer.transfers:
         columns = each.transfer, each.role, each.state, f"{each.seconds:.1f} s", " ".join(each.peers) or "none yet"
         table.add_row(*columns, str(len(each.blocks)), _ranges(each.blocks))
@@ -53,9 +52,17 @@ def _show(address: str, answer: "Status") -> None:
 
 
 def _ranges(blocks: list[int], most: int = 8) -> str:
-    runs = [[block for _, block in run] for _, run in groupby(enumerate(sorted(blocks)), lambda at: at[1] - at[0])]
+    """Block ids as ranges, such as "1-4, 9". Ranges beyond the first `most` become "..."."""
+    runs: list[list[int]] = []
+    for block in sorted(blocks):
+        if runs and block == runs[-1][-1] + 1:
+            runs[-1].append(block)
+        else:
+            runs.append([block])
     shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most]]
-    return ", ".join(shown + ["..."] * (len(runs) > most))
+    if len(runs) > most:
+        shown.append("...")
+    return ", ".join(shown)
 
 
 def ask_status(address: str, seconds: float = 3.0) -> "Status":

@@ -33,7 +33,8 @@ def up(
     if model.startswith("-"):
         raise typer.BadParameter(f"the model must come before {model}")
     try:
-        p_flags, d_flags = ([*context.args, *shlex.split(flags)] for flags in (prefill_flags, decode_flags))
+        p_flags = [*context.args, *shlex.split(prefill_flags)]
+        d_flags = [*context.args, *shlex.split(decode_flags)]
     except ValueError as error:
         raise typer.BadParameter(f"--prefill-flags or --decode-flags: {error}") from None
     try:

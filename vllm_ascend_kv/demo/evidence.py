@@ -23,6 +23,8 @@ _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open  # Loo
 
 @dataclass
 class Completion:
+    """One streamed answer. The main thread fills it in, while the display's thread reads it to redraw."""
+
     sent_at: float = field(default_factory=time.time)
     first_token_seconds: float = 0.0
     prompt_tokens: int = 0

@@ -1,4 +1,4 @@
-"""The demo's steps. Two engines do for all of them, because a new cache salt makes an engine start from nothing."""
+"""The demo's steps. Two engines suffice for all of them, because a new cache salt hides what an engine has cached."""
 
 import json
 import os
@@ -55,9 +55,11 @@ def run(console: Console, model: str) -> bool:
             runner.wait_until_ready()
 
         prefill_url, decode_url, proxy_url = (services[name].url for name in ("prefill-0", "decode-0", "proxy"))
-        steps = Steps(console, Path(trace.name), TOLERANCES[dtype], prefill_url, decode_url, proxy_url)
+        steps = DemoSteps(console, Path(trace.name), TOLERANCES[dtype], prefill_url, decode_url, proxy_url)
         try:
-            steps.reuse(steps.compare(steps.hand_off()))
+            handed_off = steps.hand_off()
+            alone = steps.compare(handed_off)
+            steps.reuse(alone)
         except (LaunchError, OSError) as error:
             runner.raise_if_any_exited()
             raise LaunchError(str(error)) from None
@@ -66,7 +68,9 @@ def run(console: Console, model: str) -> bool:
 
 
 @dataclass
-class Steps:
+class DemoSteps:
+    """The steps after start-up. Each prints what it finds, and clears `passed` if a check fails."""
+
     console: Console
     trace: Path
     tolerance: float
@@ -131,6 +135,7 @@ class Steps:
             return ask(url, PROMPT, salt, answer)
 
     def _loaded(self, path: str) -> tuple[int, int]:
+        """The tokens and the bytes that D has loaded so far by this path."""
         tokens, size = (counter(self.decode_url, f"ascend_kv_{unit}_total", path=path) for unit in ("tokens", "bytes"))
         return tokens, size
 
@@ -145,8 +150,11 @@ class Steps:
 
     def _check_same(self, answer: Completion, alone: Completion) -> None:
         distance = answer.distance(alone)
-        text = f"The same {len(alone.tokens)} tokens; log-probabilities differ by at most {distance:.1e}"
-        text = f"{text} (limit {self.tolerance:g})." if answer.tokens == alone.tokens else "The answers differ."
+        if answer.tokens == alone.tokens:
+            text = f"The same {len(alone.tokens)} tokens; log-probabilities differ by at most {distance:.1e}"
+            text += f" (limit {self.tolerance:g})."
+        else:
+            text = "The answers differ."
         self._check(distance <= self.tolerance, text)
 
     def _check(self, passed: bool, text: str) -> None:

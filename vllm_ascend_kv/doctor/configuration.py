@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from vllm_ascend_kv.doctor.findings import Finding
+from vllm_ascend_kv.doctor.findings import Finding, Severity
 from vllm_ascend_kv.options import names
 from vllm_ascend_kv.options.connectors import HandoffOptions, StoreOptions, handoff_options, store_options, takes_over
 from vllm_ascend_kv.options.mooncake_json import pool_settings, split_master
@@ -34,6 +34,8 @@ SCHEDULER_SWITCHES = (
 
 
 class _TransferConfig(msgspec.Struct):
+    """The fields of vLLM's `KVTransferConfig` that are checked, so that the doctor need not import vLLM."""
+
     kv_connector: str
     kv_role: str | None = None
     kv_connector_module_path: str | None = None
@@ -46,7 +48,9 @@ class Configuration:
     def __init__(self, text: str | None, has_vllm_ascend: bool, vllm: tuple[int, ...] = ()) -> None:
         self.handoff = HandoffOptions()
         self.findings: list[Finding] = []
-        self._has_vllm_ascend, self._vllm, self._takes_over = has_vllm_ascend, vllm, False
+        self._has_vllm_ascend = has_vllm_ascend
+        self._vllm = vllm
+        self._takes_over = False
         with self._reporting("The environment"):
             self._takes_over = takes_over()
         if self._takes_over:
@@ -69,7 +73,7 @@ class Configuration:
             notes = [record.getMessage() for record in log.buffer if record.levelno >= logging.WARNING]
             self.findings += [note for text in notes if (note := Finding("note", TOPIC, text)) not in self.findings]
 
-    def _add(self, status: Any, summary: str, remedy: str = "") -> None:
+    def _add(self, status: Severity, summary: str, remedy: str = "") -> None:
         self.findings.append(Finding(status, TOPIC, summary, remedy))
 
     def _check(self, given: Any) -> None:
@@ -95,10 +99,13 @@ class Configuration:
                 self._check_options(config)
 
     def _is_ours(self, config: _TransferConfig) -> bool:
+        """Whether vLLM would load this package's connector. If not, adds a finding that says whose it would load."""
         name, module, extra = config.kv_connector, config.kv_connector_module_path, config.kv_connector_extra_config
         if name not in names.NAMES:
             nearest = difflib.get_close_matches(name, names.NAMES, n=1, cutoff=0)[0]
-            status = "problem" if module == names.PACKAGE or name.lower().startswith("ascendkv") else "warning"
+            status: Severity = (
+                "problem" if module == names.PACKAGE or name.lower().startswith("ascendkv") else "warning"
+            )
             remedy = names.advice(name, module, extra) if name in names.REFUSED else ""
             self._add(status, f"{name} is not a connector of this package.", remedy or f"The nearest one is {nearest}.")
             return False
@@ -135,7 +142,7 @@ class Configuration:
 
 
 def check_scheduler(additional_config: str | None, has_vllm_ascend: bool) -> Iterator[Finding]:
-    """vllm-ascend replaces the scheduler class without a word."""
+    """Warns of the settings with which vllm-ascend silently replaces the class given in --scheduler-cls."""
     flag = "--scheduler-cls vllm_ascend_kv.PausingScheduler"
     if additional_config is None:
         if has_vllm_ascend:

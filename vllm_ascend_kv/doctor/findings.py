@@ -4,13 +4,13 @@ from typing import Literal
 
 import msgspec
 
-Status = Literal["ok", "note", "warning", "problem"]
+Severity = Literal["ok", "note", "warning", "problem"]
 
 
 class Finding(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Every warning and problem has a remedy. Only a problem makes the command fail."""
+    """The result of one check. Every warning and problem has a remedy. Only a problem makes the command fail."""
 
-    status: Status
+    status: Severity
     topic: str
     summary: str
     remedy: str = ""

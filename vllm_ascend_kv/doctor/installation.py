@@ -19,7 +19,8 @@ REPORT_A_BUG = "Report this as a bug, with the output of `ascend-kv doctor --jso
 
 def npu_nodes() -> list[int]:
     """The physical ids of the NPUs that this host or container was given."""
-    return sorted(int(path.name[7:]) for path in DEVICES.glob("davinci*") if path.name[7:].isdecimal())
+    suffixes = (path.name.removeprefix("davinci") for path in DEVICES.glob("davinci*"))
+    return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
 
 def installed_versions() -> dict[str, str]:
@@ -28,9 +29,10 @@ def installed_versions() -> dict[str, str]:
         name = (distribution.name or "").lower().replace("_", "-")
         if name in ("vllm-ascend-kv", "vllm", "vllm-ascend", "torch", "torch-npu") or name.startswith(MOONCAKE):
             versions.setdefault(name, distribution.version)
-    toolkit = os.environ.get("ASCEND_HOME_PATH")
-    patterns = ("ascend_*_install.info", "*/ascend_*_install.info") if toolkit else ()
-    cann_files = [path for pattern in patterns for path in sorted(Path(toolkit or "").glob(pattern))]
+    cann_files: list[Path] = []
+    if toolkit := os.environ.get("ASCEND_HOME_PATH"):
+        for pattern in ("ascend_*_install.info", "*/ascend_*_install.info"):
+            cann_files += sorted(Path(toolkit).glob(pattern))
     for name, paths in (("CANN", cann_files), ("driver", [DRIVER_INFO])):
         if version := next(filter(None, (_settings(path).get("version") for path in paths)), None):
             versions[name] = version
@@ -90,7 +92,7 @@ def _check_mooncake(builds: Mapping[str, str], has_npus: bool) -> Iterator[Findi
 
 
 def check_hccn(nodes: list[int]) -> Iterator[Finding]:
-    """Every Ascend transport takes the NPUs' own network addresses from this file."""
+    """Checks hccn.conf, from which every Ascend transport takes the NPUs' own network addresses."""
     settings = _settings(HCCN_CONF)
     addresses = {node: settings.get(f"address_{node}") for node in nodes}
     if not nodes:

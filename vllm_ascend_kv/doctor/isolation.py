@@ -13,7 +13,7 @@ CLOSE_SECONDS = 10.0
 
 
 class CheckFailed(Exception):
-    pass
+    """An isolated check raised an exception, crashed or hung."""
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def _run(pipe: Connection, check: str, arguments: tuple[Any, ...]) -> None:
         with pkgutil.resolve_name(check)(*arguments) as result:
             pipe.send(result)
             with suppress(EOFError):
-                pipe.recv()
+                pipe.recv()  # Keeps the check's context open until the parent closes the pipe.
     except Exception as error:
         with suppress(OSError):
             pipe.send(CheckFailed(f"{type(error).__name__}: {error}"))

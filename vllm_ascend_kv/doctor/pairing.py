@@ -2,9 +2,9 @@
 
 import importlib.util
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import zmq
@@ -19,7 +19,7 @@ from vllm_ascend_kv.memory.layout import Address
 from vllm_ascend_kv.options.connectors import HandoffOptions
 from vllm_ascend_kv.transport.messages import Endpoint
 
-GREETING_SECONDS = 10.0
+HELLO_SECONDS = 10.0
 # For each transport, the module that it needs and what to look at when it fails.
 TRANSPORTS = {
     "mooncake": ("mooncake", "Open ports 15000-17000, and 20000-21600 on NPUs, both ways, and check hccn.conf."),
@@ -28,11 +28,18 @@ TRANSPORTS = {
 }
 
 
+T = TypeVar("T")
+
+
 class PeerRequest(msgspec.Struct, tag=True):
+    """The reading doctor to the listening one: begin, serve the pattern over this transport, or end."""
+
     what: Literal["hello", "mooncake", "hccl", "datadist", "bye"]
 
 
 class PeerReply(msgspec.Struct, tag=True):
+    """The listening doctor's answer: where it serves the pattern, or why it does not."""
+
     served: tuple[Endpoint, Address] | None = None
     error: str = ""
     is_installed: bool = True
@@ -40,6 +47,8 @@ class PeerReply(msgspec.Struct, tag=True):
 
 @dataclass(frozen=True)
 class PeerCheck:
+    """One host's end of the check between two doctors: `listen` on one, `read_from` on the other."""
+
     options: HandoffOptions
     host: str
     device: int
@@ -56,7 +65,8 @@ class PeerCheck:
                 return
             address = inbox.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
             on_ready(address)
-            codec, what = Codec(PeerRequest, Peer(address), Trust.from_environment()), None
+            codec = Codec(PeerRequest, Peer(address), Trust.from_environment())
+            what = None
             while what != "bye":
                 try:
                     what = _decode(codec, inbox.recv_multipart()[0], PeerRequest).what
@@ -90,7 +100,7 @@ class PeerCheck:
                 return _decode(codec, outbox.recv_multipart()[0], PeerReply)
 
             try:
-                if refusal := ask("hello", min(GREETING_SECONDS, self.timeout)).error:
+                if refusal := ask("hello", min(HELLO_SECONDS, self.timeout)).error:
                     raise ValueError(refusal)
                 for transport in TRANSPORTS:
                     if _is_installed(transport):
@@ -114,14 +124,15 @@ class PeerCheck:
                 return Finding("problem", transport, str(error), REPORT_A_BUG)
             return self._failure(transport, PeerReply(error=str(error)), "here")
 
-    def _run(self, role: str, transport: str, *arguments: Any) -> Any:
+    def _run(self, role: str, transport: str, *arguments: object) -> AbstractContextManager[Any]:
         options = msgspec.structs.replace(self.options, transport=transport)
         check = f"vllm_ascend_kv.doctor.pattern:{role}"
         return isolated(self.timeout, check, options, self.host, self.device, *arguments)
 
     def _failure(self, transport: str, answer: PeerReply, where: str) -> Finding:
         """Only the configured transport has to work."""
-        is_needed, (module, remedy) = transport == self.options.transport, TRANSPORTS[transport]
+        is_needed = transport == self.options.transport
+        module, remedy = TRANSPORTS[transport]
         if answer.is_installed:
             return Finding("problem" if is_needed else "warning", transport, f"Failed {where}: {answer.error}", remedy)
         summary = f"Not tried: {module} is not installed {where}."
@@ -132,7 +143,7 @@ def _is_installed(transport: str) -> bool:
     return importlib.util.find_spec(TRANSPORTS[transport][0]) is not None
 
 
-def _decode(codec: Codec, frame: bytes, kind: Any) -> Any:
+def _decode(codec: Codec, frame: bytes, kind: type[T]) -> T:
     if not isinstance(message := codec.decode(frame)[1], kind):
         raise ValueError("the two doctors are of different releases")
     return message
@@ -141,5 +152,7 @@ def _decode(codec: Codec, frame: bytes, kind: Any) -> Any:
 @contextmanager
 def _socket(kind: int, host: str) -> Iterator[zmq.Socket]:
     with zmq.Context() as context, context.socket(kind) as opened:
-        opened.ipv6, opened.linger, opened.maxmsgsize = ":" in host, 500, 1 << 20
+        opened.ipv6 = ":" in host
+        opened.linger = 500  # Milliseconds, so that the last reply still leaves.
+        opened.maxmsgsize = 1 << 20
         yield opened

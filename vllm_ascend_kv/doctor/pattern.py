@@ -30,7 +30,7 @@ Speeds = dict[str, float]
 
 
 class WrongBytes(Exception):
-    pass
+    """What arrived differs from the pattern. `pairing.py` recognises this error by its name."""
 
 
 def pattern() -> NDArray[np.uint8]:
@@ -52,7 +52,7 @@ def measure(device: Device, move: Callable[[list[Plan]], None], source: int, tar
         plan = Plan(order * unit, np.sort(order) * unit, np.full_like(order, width), repeats)
         expected = content.reshape(len(order), rows, -1)[order]
         expected[:, :, width:] = 0
-        for _ in ("connect", "time"):
+        for _ in ("connect", "time"):  # The first pass sets up connections, and the second one's speed is kept.
             _fill(device, target, np.zeros_like(content))
             started = time.perf_counter()
             move([plan.shifted(source, target.region.start)])

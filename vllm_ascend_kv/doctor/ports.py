@@ -9,7 +9,7 @@ from vllm_ascend_kv.doctor.findings import Finding
 from vllm_ascend_kv.options.connectors import HandoffOptions
 from vllm_ascend_kv.options.parsing import OptionError
 
-PORTS_PER_WORKER = 3  # The hand-off's, the mover's and the transport's own.
+PORTS_PER_WORKER = 3  # The hand-off's control channel, the mover's, and the transport's own port.
 RESERVED = {
     "Mooncake's": range(15000, 17001),
     "Mooncake's Ascend transport's": range(20000, 21601),
@@ -39,7 +39,8 @@ def check_ports(options: HandoffOptions, workers: int) -> Iterator[Finding]:
             "ok", "ports", "Free ports are chosen. Behind a firewall, set their range with the option 'ports'."
         )
         return
-    free, needed = sum(_is_free(host, port) for port in ports), 1 + PORTS_PER_WORKER * workers
+    free = sum(_is_free(host, port) for port in ports)
+    needed = 1 + PORTS_PER_WORKER * workers  # The scheduler takes one.
     summary = f"{free} of the ports {options.ports} are free; an engine at TP {workers} takes up to {needed}."
     if free >= needed:
         yield Finding("ok", "ports", summary)

@@ -10,7 +10,7 @@ import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_ascend_kv import cpu_platform
 from vllm_ascend_kv.control.trust import SECRET_VARIABLE
@@ -28,8 +28,20 @@ _STORE_ROLES = {"prefill": "kv_both", "decode": "kv_consumer"}
 _PARALLEL_FLAGS = {"tensor": "-tp", "pipeline": "-pp", "data": "-dp", "prefill-context": "-pcp"}
 
 
+class _EnginePlan(NamedTuple):
+    """One engine to start, with what the launcher has read from its flags."""
+
+    name: str
+    role: str
+    devices: int
+    kv_config: dict[str, Any]  # Its --kv-transfer-config, as the user gave it.
+    other_flags: list[str]
+
+
 @dataclass(frozen=True)
 class Deployment:
+    """The engines, the proxy and the optional pool to run on this host."""
+
     model: str
     prefill_flags: Sequence[Sequence[str]]  # The `vllm serve` flags of each engine.
     decode_flags: Sequence[Sequence[str]]
@@ -42,20 +54,20 @@ class Deployment:
     def services(self, reserve_port: Callable[[], int]) -> list[Service]:
         """In the order to start them. They stop in reverse, so the proxy drains while the engines still serve."""
         pool = _pool(self.pool_size, reserve_port()) if self.pool_size else None
-        wanted = [
-            (role, index, *_read_flags(flags))
-            for role, engines in (("prefill", self.prefill_flags), ("decode", self.decode_flags))
-            for index, flags in enumerate(engines)
+        plans = [
+            _plan_engine(f"{role}-{index}", role, flags)
+            for role, flags_by_engine in (("prefill", self.prefill_flags), ("decode", self.decode_flags))
+            for index, flags in enumerate(flags_by_engine)
         ]
-        environments = self._environments([devices for _, _, devices, _, _ in wanted])
+        environments = self._environments([plan.devices for plan in plans])
         engines, proxy_flags = [], []
-        for (role, index, _, kv_config, flags), env in zip(wanted, environments, strict=True):
+        for plan, env in zip(plans, environments, strict=True):
             port = reserve_port()
             command = [*_VLLM, "serve", self.model, "--host", "127.0.0.1", "--port", str(port)]
-            command += ["--disable-access-log-for-endpoints", "/health,/metrics", *flags]
-            command += ["--kv-transfer-config", json.dumps(self._kv_config(role, kv_config, pool))]
-            engines.append(Service(f"{role}-{index}", command, port, env=env))
-            proxy_flags += [f"--{role}", engines[-1].url]
+            command += ["--disable-access-log-for-endpoints", "/health,/metrics", *plan.other_flags]
+            command += ["--kv-transfer-config", json.dumps(self._kv_config(plan.role, plan.kv_config, pool))]
+            engines.append(Service(plan.name, command, port, env=env))
+            proxy_flags += [f"--{plan.role}", engines[-1].url]
         command = [*_ASCEND_KV, "proxy", "--host", self.host, "--port", str(self.port), *proxy_flags]
         proxy = Service("proxy", command, self.port, self.host, stop_seconds=PROXY_DRAIN_SECONDS + 5)
         return [*([pool] if pool else []), *engines, proxy]
@@ -76,6 +88,7 @@ class Deployment:
         }
 
     def _environments(self, devices: Sequence[int]) -> list[dict[str, str]]:
+        """Each engine's environment variables, given how many devices each one takes."""
         if not self.npus:
             threads = max(1, len(os.sched_getaffinity(0)) // sum(devices))
             defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(threads)}
@@ -88,7 +101,7 @@ class Deployment:
 
 
 def available_npus() -> list[str]:
-    """None if there are none, or if the CPU platform is asked for."""
+    """The ids of the NPUs to use. Empty if there are none, or if the CPU platform is asked for."""
     if importlib.util.find_spec("vllm") is None:
         raise LaunchError("vLLM is not installed. Install vllm-ascend-kv[ascend], or vllm-ascend-kv[cpu] to try it.")
     if os.environ.get(cpu_platform.VARIABLE):
@@ -108,14 +121,14 @@ def _pool(size: str, port: int) -> Service:
     return Service("pool", [*_ASCEND_KV, "pool", "--port", str(port), "--size", size], port, health_route=None)
 
 
-def _read_flags(flags: Sequence[str]) -> tuple[int, dict[str, Any], list[str]]:
-    """An engine's number of devices, its --kv-transfer-config, and its other flags."""
-    flags = [_FLAG_NAME.sub(lambda name: name[0].replace("_", "-"), flag) for flag in flags]  # As vLLM does.
+def _plan_engine(name: str, role: str, flags: Sequence[str]) -> _EnginePlan:
+    flags = [_FLAG_NAME.sub(lambda match: match[0].replace("_", "-"), flag) for flag in flags]  # As vLLM does.
     if any(flag.startswith("--kv-transfer-config.") for flag in flags):
         raise LaunchError("Give --kv-transfer-config as one JSON object.")
-    sizes, config = (argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False) for _ in range(2))
-    for name, short in _PARALLEL_FLAGS.items():
-        sizes.add_argument(f"--{name}-parallel-size", short, type=int, default=1)
+    sizes = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for kind, short in _PARALLEL_FLAGS.items():
+        sizes.add_argument(f"--{kind}-parallel-size", short, type=int, default=1)
+    config = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     config.add_argument("--kv-transfer-config", type=json.loads, default={})
     try:
         devices = vars(sizes.parse_known_args(flags)[0]).values()
@@ -126,4 +139,4 @@ def _read_flags(flags: Sequence[str]) -> tuple[int, dict[str, Any], list[str]]:
         raise LaunchError("A parallel size must be at least 1.")
     if not isinstance(found.kv_transfer_config, dict):
         raise LaunchError("--kv-transfer-config must be a JSON object.")
-    return math.prod(devices), found.kv_transfer_config, others
+    return _EnginePlan(name, role, math.prod(devices), found.kv_transfer_config, others)

@@ -13,30 +13,33 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 POLL_SECONDS = 0.2
 LONGEST_RESTART_DELAY_SECONDS = 60.0
 
-# Leads a service's process group, and kills it when our end of the pipe closes: even SIGKILL cannot prevent that.
+# A shell that leads a service's process group, and kills the group when its standard input closes. The kernel closes
+# our end of that pipe however we end, even by SIGKILL.
 _GUARD = ("/bin/sh", "-c", "trap '' TERM HUP INT; read _; kill -KILL 0")
 _EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception): .*")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class LaunchError(Exception):
-    """The message is for the user."""
+    """A deployment cannot start or go on. The message is for the user."""
 
 
 @dataclass(frozen=True)
 class Service:
+    """A command to run, and how to tell that it is ready."""
+
     name: str
     command: Sequence[str]
     port: int
     host: str = "127.0.0.1"
     env: Mapping[str, str] = field(default_factory=dict)
     health_route: str | None = "/health"  # Without one, it is ready when it accepts a connection.
-    stop_seconds: float = 10.0
+    stop_seconds: float = 10.0  # How long it has between SIGTERM and SIGKILL.
 
     @property
     def url(self) -> str:
@@ -62,7 +65,11 @@ OnLine = Callable[[Service, str], None]
 
 
 class Child:
-    """One run of a service."""
+    """One run of a service, in a process group of its own.
+
+    A thread of its own reads the output, fills `last_lines` and calls `on_line`. Only the supervisor's thread may call
+    the methods.
+    """
 
     def __init__(self, service: Service, env: Mapping[str, str], on_line: OnLine) -> None:
         self.service = service
@@ -117,7 +124,11 @@ class Child:
 
 
 class Supervisor:
-    """Inside its block, SIGTERM and SIGHUP raise `KeyboardInterrupt` as Ctrl-C does. Leaving it stops everything."""
+    """Starts services, watches them, and stops them all when its `with` block ends.
+
+    Inside the block, SIGTERM and SIGHUP raise `KeyboardInterrupt` as Ctrl-C does, so it is for the main thread only.
+    `on_line` is called on each child's reader thread.
+    """
 
     def __init__(self, on_line: OnLine = lambda service, line: None, env: Mapping[str, str] | None = None) -> None:
         self.children: list[Child] = []
@@ -128,10 +139,11 @@ class Supervisor:
     def __enter__(self) -> Self:
         for number in _STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respects nohup.
-                self._cleanup.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+                previous_handler = signal.signal(number, signal.default_int_handler)
+                self._cleanup.callback(signal.signal, number, previous_handler)
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         with self._cleanup:
             try:
                 for child in reversed(self.children):
@@ -168,7 +180,7 @@ class Supervisor:
                 raise LaunchError(child.post_mortem())
 
     def restart_forever(self, report: Callable[[str], None]) -> None:
-        """A service that keeps failing to start waits twice as long each time."""
+        """Restart every service that exits. One that keeps failing to start waits twice as long each time."""
         delays: dict[int, float] = {}
         due: dict[int, float] = {}
         while True:

@@ -29,6 +29,6 @@ def test_the_demo_fails_on_a_mismatch_or_if_no_kv_moved(tokens, logprobs, moved,
     monkeypatch.setattr(script, "counter", lambda *_, **__: sum(loaded))
     monkeypatch.setattr(script, "wait_for", lambda *_, **__: None)
     (tmp_path / "trace").touch()
-    steps = script.Steps(Console(file=io.StringIO()), tmp_path / "trace", 1e-3, "prefill", "decode", "proxy")
+    steps = script.DemoSteps(Console(file=io.StringIO()), tmp_path / "trace", 1e-3, "prefill", "decode", "proxy")
     steps.compare(steps.hand_off())
     assert steps.passed is passes
