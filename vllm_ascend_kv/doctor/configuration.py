@@ -1,4 +1,4 @@
-"""Checks the JSON given to `vllm serve`, with the parsers that the connectors use."""
+"""Checks a --kv-transfer-config with the parsers that the connectors use."""
 
 import difflib
 import json
@@ -21,16 +21,6 @@ TOPIC = "configuration"
 ROLES = ("kv_producer", "kv_consumer", "kv_both")
 # Older guides have these keys. vLLM 0.23 takes them and 0.35 refuses them, whatever the connector.
 DROPPED_KEYS = {"kv_buffer_size", "kv_rank", "kv_parallel_size", "kv_ip"}
-# Keys of --additional-config for which vllm-ascend 0.23 or 0.35 overwrites --scheduler-cls.
-SCHEDULER_SWITCHES = (
-    "recompute_scheduler_enable",
-    "decoder_append_prefill_enable",
-    "SLO_limits_for_dynamic_batch",
-    "profiling_chunk_config",
-    "dyntra_lb_config",
-    "batch_job_sched_config",
-    "short_request_first_config",
-)
 
 
 class _TransferConfig(msgspec.Struct):
@@ -139,30 +129,3 @@ class Configuration:
             self._add("warning", summary, "Start mooncake_master there, or correct its address.")
         else:
             self._add("ok", f"The pool's master at {address} accepts connections.")
-
-
-def check_scheduler(additional_config: str | None, has_vllm_ascend: bool) -> Iterator[Finding]:
-    """Warns of the settings with which vllm-ascend silently replaces the class given in --scheduler-cls."""
-    flag = "--scheduler-cls vllm_ascend_kv.PausingScheduler"
-    if additional_config is None:
-        if has_vllm_ascend:
-            summary = f"Some settings of vllm-ascend replace {flag}."
-            yield Finding("note", "scheduler", summary, "Pass --additional-config to check yours.")
-        return
-    try:
-        given = msgspec.json.decode(additional_config, type=dict[str, Any])
-        given |= msgspec.convert(given.get("scheduler_config") or {}, dict[str, Any])
-    except msgspec.MsgspecError as error:
-        yield Finding("problem", "scheduler", f"--additional-config: {error}", "Give it as one JSON object.")
-        return
-    switches = [name for name in SCHEDULER_SWITCHES if _is_on(given.get(name))]
-    for name in switches:
-        remedy = f"To pause and resume requests, remove {name} from --additional-config."
-        yield Finding("warning", "scheduler", f"With {name}, vllm-ascend can replace {flag} with its own.", remedy)
-    if not switches:
-        yield Finding("ok", "scheduler", f"vllm-ascend keeps {flag}.")
-
-
-def _is_on(value: Any) -> bool:
-    value = value.get("enabled") if isinstance(value, dict) else value
-    return str(value).lower() not in ("none", "false", "0", "-1")

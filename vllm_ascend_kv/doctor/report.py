@@ -8,10 +8,11 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_ascend_kv.doctor import installation
-from vllm_ascend_kv.doctor.configuration import Configuration, check_scheduler
+from vllm_ascend_kv.doctor.configuration import Configuration
 from vllm_ascend_kv.doctor.findings import Finding
 from vllm_ascend_kv.doctor.isolation import CheckFailed, isolated
 from vllm_ascend_kv.doctor.ports import check_ports
+from vllm_ascend_kv.doctor.scheduler import check_scheduler
 
 _STYLES = {"ok": "green", "note": "blue", "warning": "yellow", "problem": "bold red"}
 _VARIABLE_PREFIXES = ("ASCEND_", "HCCL_", "GLOO_", "MC_", "MOONCAKE_", "VLLM_")

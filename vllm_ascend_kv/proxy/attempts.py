@@ -21,13 +21,14 @@ from typing import Any, TypeVar
 
 from vllm_ascend_kv.proxy.callback import CallbackServer
 from vllm_ascend_kv.proxy.continuation import Transcript, can_continue
-from vllm_ascend_kv.proxy.engines import EngineInstance, Health, candidates, choose_decode, choose_prefill
+from vllm_ascend_kv.proxy.engines import EngineInstance, Health
 from vllm_ascend_kv.proxy.errors import CutShort, EngineLost, ErrorReply
 from vllm_ascend_kv.proxy.fleet import Fleet
 from vllm_ascend_kv.proxy.pairing import HandoffAttempt
 from vllm_ascend_kv.proxy.relay import Relay
 from vllm_ascend_kv.proxy.replies import cached_tokens_of
 from vllm_ascend_kv.proxy.requests import RESPONSES, ClientRequest
+from vllm_ascend_kv.proxy.routing import candidates, choose_decode, choose_prefill
 from vllm_ascend_kv.rendezvous.tickets import RESUBMITS, SEALED, decode_params, no_prefill_params, prefill_params
 
 logger = logging.getLogger(__name__)

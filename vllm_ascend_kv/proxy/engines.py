@@ -1,17 +1,15 @@
-"""What the proxy knows of each engine, and how it chooses among them."""
+"""What the proxy knows of each engine: its health, its load and the prompts that it has seen."""
 
 import asyncio
 import enum
-import itertools
 import json
 import logging
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Literal
 
 import aiohttp
-import xxhash
 from yarl import URL
 
 from vllm_ascend_kv.engine_info import CHANGING_WEIGHTS, EngineInfo, fingerprint_differences
@@ -21,11 +19,7 @@ logger = logging.getLogger(__name__)
 
 Role = Literal["prefill", "decode"]
 
-BYTES_PER_TOKEN = 4  # The proxy has no tokenizer; an estimate is enough to compare engines.
-SHORTEST_PREFIX_BYTES = 256
 REMEMBERED_PREFIXES = 65536
-
-_turns = itertools.count(1)
 
 
 class Health(enum.Enum):
@@ -123,34 +117,3 @@ class EngineInstance:
             self._prefixes.move_to_end(key)
         while len(self._prefixes) > REMEMBERED_PREFIXES:
             self._prefixes.popitem(last=False)
-
-
-def prefixes_of(prompt: bytes) -> Iterator[tuple[int, int]]:
-    """(length, hash) of ever longer prefixes. The steps grow, so a huge prompt has only a few dozen."""
-    view, digest, start, end = memoryview(prompt), 0, 0, SHORTEST_PREFIX_BYTES
-    while end <= len(prompt):
-        digest = xxhash.xxh3_64_intdigest(view[start:end], digest)
-        yield end, digest
-        start, end = end, end + max(SHORTEST_PREFIX_BYTES, end // 8)
-
-
-def candidates(engines: Iterable[EngineInstance], excluded: Collection[EngineInstance]) -> list[EngineInstance]:
-    """The healthy ones. Failing that, a closed one may have just come back, and trying it costs little."""
-    allowed = [engine for engine in engines if engine not in excluded]
-    return [e for e in allowed if e.health is Health.UP] or [e for e in allowed if e.health is Health.CLOSED]
-
-
-def choose_prefill(engines: Sequence[EngineInstance], prompt: bytes) -> tuple[EngineInstance, int]:
-    """The engine that should finish this prompt first, and the tokens that it will have to compute."""
-    prefixes = list(prefixes_of(prompt))
-    work = {engine: (len(prompt) - engine.known_bytes(prefixes)) // BYTES_PER_TOKEN + 1 for engine in engines}
-    chosen = min(engines, key=lambda engine: (engine.load + work[engine], engine.last_turn))
-    chosen.last_turn = next(_turns)
-    chosen.remember(prefixes)
-    return chosen, work[chosen]
-
-
-def choose_decode(engines: Sequence[EngineInstance]) -> EngineInstance:
-    chosen = min(engines, key=lambda engine: (engine.load, engine.last_turn))
-    chosen.last_turn = next(_turns)
-    return chosen

@@ -6,8 +6,9 @@ from collections.abc import Collection, Sequence
 
 import aiohttp
 
-from vllm_ascend_kv.proxy.engines import EngineInstance, Health, candidates
+from vllm_ascend_kv.proxy.engines import EngineInstance, Health
 from vllm_ascend_kv.proxy.health import check_set_up
+from vllm_ascend_kv.proxy.routing import candidates
 
 logger = logging.getLogger(__name__)
 

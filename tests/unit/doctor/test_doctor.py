@@ -6,8 +6,9 @@ from typer.testing import CliRunner
 
 from vllm_ascend_kv.cli import app
 from vllm_ascend_kv.doctor import installation, report
-from vllm_ascend_kv.doctor.configuration import Configuration, check_scheduler
+from vllm_ascend_kv.doctor.configuration import Configuration
 from vllm_ascend_kv.doctor.ports import check_ports
+from vllm_ascend_kv.doctor.scheduler import check_scheduler
 from vllm_ascend_kv.options.connectors import HandoffOptions
 
 CONTAINER = {

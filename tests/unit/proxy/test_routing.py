@@ -5,7 +5,8 @@ from yarl import URL
 
 from tests.support.routers.stub_deployment import deployment, hang, in_event_loop, until
 from vllm_ascend_kv.proxy import engines
-from vllm_ascend_kv.proxy.engines import EngineInstance, choose_prefill, parse_engine_url
+from vllm_ascend_kv.proxy.engines import EngineInstance, parse_engine_url
+from vllm_ascend_kv.proxy.routing import choose_prefill
 
 
 def prefill_engines(count):
