@@ -40,7 +40,7 @@ TINY = layers_of("full", heads=1, head_size=2)
 def decode_engine(**settings):
     """The proxy never pairs its requests with a P."""
     engine = rig.RigEngine(handoff_config("consumer"), layers=TINY, **settings)
-    handoff_scheduler(engine)._context.callbacks.visit = lambda *_: None
+    handoff_scheduler(engine)._context.callbacks.register = lambda *_: None
     return engine
 
 

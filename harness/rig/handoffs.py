@@ -17,19 +17,21 @@ def prefill_first(p, prompt, **fields):
 
 def both_at_once(p, d, prompt, max_tokens=3, **fields):
     """Submit the requests to P and D, and pair them as our proxy would. Returns P's request and D's."""
-    invitation, visits = {"transfer": secrets.token_hex(8), "callback": "http://127.0.0.1/unused"}, {}
+    invitation, registrations = {"transfer": secrets.token_hex(8), "callback": "http://127.0.0.1/unused"}, {}
 
     def submit(engine, params, max_tokens):
         callbacks = handoff_scheduler(engine)._context.callbacks
-        callbacks.visit = lambda url, role, ticket, answered, pending=None: visits.update({role: (ticket, answered)})
+        callbacks.register = lambda url, role, ticket, answered, pending=None: registrations.update(
+            {role: (ticket, answered)}
+        )
         try:
             return engine.submit(prompt, {**params, "invitation": invitation}, max_tokens, **fields)
         finally:
-            del callbacks.visit
+            del callbacks.register
 
     requests = submit(p, PREFILL, 1), submit(d, {"do_remote_prefill": True}, max_tokens)
-    visits["decode"][1](Pairing(visits["prefill"][0]))
-    visits["prefill"][1](Pairing(claims=1))
+    registrations["decode"][1](Pairing(registrations["prefill"][0]))
+    registrations["prefill"][1](Pairing(claims=1))
     return requests
 
 

@@ -36,7 +36,7 @@ class CallbackClient:
         self._thread = threading.Thread(target=self._loop.run_forever, name="kv-callbacks", daemon=True)
         self._thread.start()
 
-    def visit(
+    def register(
         self,
         url: str,
         role: Literal["prefill", "decode"],

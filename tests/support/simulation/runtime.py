@@ -121,7 +121,7 @@ class CallbackClient:
     def __init__(self, runtime, *time_limits):
         self._runtime, self._host = runtime, runtime.host
 
-    def visit(self, url, role, ticket, answered, pending=lambda: None):
+    def register(self, url, role, ticket, answered, pending=lambda: None):
         runtime = self._runtime
 
         def reply(outcome):

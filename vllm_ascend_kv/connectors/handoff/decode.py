@@ -66,7 +66,7 @@ class DecodeSide:
         elif params.invitation:
             key = OfferKey(params.invitation.transfer, digest)
             claim = self.book.add(request.request_id, key, now, wait * PROXY_PATIENCE_FACTOR)
-            context.callbacks.visit(
+            context.callbacks.register(
                 params.invitation.callback, "decode", context.ticket(key), lambda outcome: self._paired(claim, outcome)
             )
         elif params.metaserver:

@@ -94,7 +94,7 @@ class PrefillSide:
             # After a failure D may have our address all the same, so claims that have come are kept.
             expect(outcome.claims if isinstance(outcome, Pairing) else 0)
 
-        self._context.callbacks.visit(url, "prefill", self._context.ticket(offer.key), answered, expect)
+        self._context.callbacks.register(url, "prefill", self._context.ticket(offer.key), answered, expect)
 
     def give_up_outdated(self) -> None:
         """The rest of these prompts would be computed with another adapter than their digest names."""

@@ -423,7 +423,7 @@ def test_with_a_secret_only_its_holders_are_heard(monkeypatch, log):
 
 def test_p_makes_one_token_for_our_proxy_whatever_the_limit():
     with RigEngine(config("producer")) as p:
-        handoff_scheduler(p)._context.callbacks.visit = lambda *_: None
+        handoff_scheduler(p)._context.callbacks.register = lambda *_: None
         invitation = {"transfer": "truncated", "callback": "http://127.0.0.1/unused"}
         request = p.submit(range(20), {**PREFILL, "invitation": invitation}, max_tokens=9)
         run(p, until=request.is_finished)
