@@ -1,21 +1,38 @@
 """Every option of `kv_connector_extra_config`, validated in one place."""
 
-import difflib
 import os
 import re
 import socket
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar
 
 import msgspec
 
 from vllm_ascend_kv.options import names, old_options
-from vllm_ascend_kv.options.parsing import BRIEF, OptionError, Size, convert, log_once, nearest_valid
+from vllm_ascend_kv.options.parsing import (
+    BRIEF,
+    OptionError,
+    Size,
+    convert,
+    field_types,
+    log_once,
+    near_miss,
+    nearest_valid,
+    parse_fields,
+)
 
 MAX_SECONDS = 86400
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=MAX_SECONDS)]
 Count = Annotated[int, msgspec.Meta(gt=0, le=1 << 32)]
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("", "0", "false", "no", "off"), False)
+
+
+class ConnectorConfig(Protocol):
+    """The fields of vLLM's `KVTransferConfig` that decide a connector's options."""
+
+    kv_connector: str
+    kv_role: str
+    kv_connector_extra_config: dict[str, Any]
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,7 +45,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_environment(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The options that old variables set, of those that are not given."""
+        """Values from the replaced connectors' environment variables, for options that `given` lacks."""
         return {}
 
     def namespace(self) -> dict[str, str]:
@@ -49,6 +66,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class HandoffOptions(Options, frozen=True, kw_only=True):
+    """The options of the layerwise and pull connectors. docs/options.md describes each."""
+
     transport: Literal["mooncake", "hccl", "datadist"] = "mooncake"
     ports: str | None = None
     staging_size: Size = Size(128 << 20)
@@ -88,10 +107,12 @@ class HandoffOptions(Options, frozen=True, kw_only=True):
 
 
 class StoreOptions(Options, frozen=True, kw_only=True):
+    """The options of the store connector. docs/store.md describes each."""
+
     host_size: Size = Size(4 << 30)
     master: str | None = None
     segment_size: Size | None = None
-    load: bool | None = None  # These two follow `kv_role` unless they are set.
+    load: bool | None = None  # `load` and `save` follow `kv_role` unless they are set.
     save: bool | None = None
     save_decode_cache: bool = False
     restore: bool = True
@@ -117,7 +138,7 @@ class OffloadOptions(StoreOptions, frozen=True, kw_only=True):
 
     host_size: Size = Size(0)
     num_cpu_blocks: Count | None = None
-    block_size: Count | None = None  # The tokens in each of `num_cpu_blocks`, if not those of a device block.
+    block_size: Count | None = None  # Tokens in each of the `num_cpu_blocks`. By default, the device's block size.
     cpu_bytes_to_use: Size | None = None  # For all workers together.
     offload_host_memory_ratio: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
     enable_offload_prefix_caching: bool = True
@@ -147,21 +168,19 @@ def parse_options(kind: type[OptionsT], extra_config: Mapping[str, Any] | None, 
     Numbers and booleans may be typed as strings.
     """
     entry = names.NAMES.get(name)
-    types = {field.name: field.type for field in msgspec.structs.fields(kind)}
-    values: dict[str, Any] = {}
-    written_as: dict[str, str] = {}
-    for key, value in (extra_config or {}).items():
-        if (option := kind.OLD.renamed.get(key, key)) not in types:
-            _dismiss(kind, key, value, is_old_name=entry is not None and entry.owner != "this package")
-            continue
-        converted = convert(f"option {key!r}", value, types[option])
-        if values.setdefault(option, converted) != converted:
-            raise OptionError(f"options {written_as[option]!r} and {key!r} mean the same and disagree; keep one")
-        written_as[option] = key
+    is_old_name = entry is not None and entry.owner != "this package"
+    types = field_types(kind)
+    values = parse_fields(
+        extra_config or {},
+        types,
+        spellings=kind.OLD.renamed,
+        subject=lambda key: f"option {key!r}",
+        on_unknown=lambda key, value: _dismiss(kind, key, value, is_old_name),
+    )
     for variable, text in kind.OLD.variables.items():
         if os.environ.get(variable, "0") not in ("", "0"):
             log_once(f"{variable} {text}.")
-    defaults = {key: convert(key, value, types[key]) for key, value in (entry.defaults if entry else {}).items()}
+    defaults = parse_fields(entry.defaults if entry else {}, types, spellings={})
     values = defaults | kind.from_environment(values) | values
     try:
         return kind(**values)
@@ -181,15 +200,15 @@ def _dismiss(kind: type[Options], key: str, value: Any, is_old_name: bool) -> No
             shown = f"cannot be {BRIEF.repr(value)}" if old.refused[key].names_back_end else "is not supported"
             raise OptionError(f"option {key!r} {shown}: {old.refused[key].reason}")
         log_once(f"Option {key!r} is no longer needed: this value changes nothing.")
-    elif is_old_name and not difflib.get_close_matches(key, valid, cutoff=0.85):
-        # The old connectors ignore keys that they do not read, so configurations that work today have some.
+    elif is_old_name and not near_miss(key, valid):
+        # The replaced connectors ignore unknown keys, so a configuration that works with them may hold stray ones.
         log_once(f"Option {key!r} is ignored: neither this connector nor the one that it replaces reads it.")
     else:
         raise OptionError(f"unknown option {key!r}; {nearest_valid(key, valid)}")
 
 
-def handoff_options(config: Any) -> HandoffOptions:
-    """The options of a `KVTransferConfig`. `use_layerwise` is kept only for a name that leaves the choice to it."""
+def handoff_options(config: ConnectorConfig) -> HandoffOptions:
+    """The options of a `KVTransferConfig`. `use_layerwise` counts only under names with `obeys_use_layerwise`."""
     name, given = config.kv_connector, config.kv_connector_extra_config
     options = parse_options(HandoffOptions, given, name)
     if "use_layerwise" in given and not (name in names.NAMES and names.NAMES[name].obeys_use_layerwise):
@@ -198,13 +217,13 @@ def handoff_options(config: Any) -> HandoffOptions:
     return options
 
 
-def store_options(config: Any) -> StoreOptions:
+def store_options(config: ConnectorConfig) -> StoreOptions:
     """The options of a `KVTransferConfig`, with what they leave open decided by its name and `kv_role`."""
     name, is_consumer = config.kv_connector, config.kv_role == "kv_consumer"
     entry = names.NAMES.get(name, names.NAMES[names.STORE])
     given = {k: v for k, v in config.kv_connector_extra_config.items() if is_consumer or "consumer_is_" not in k}
     options = parse_options(OffloadOptions if entry.old_options is old_options.OFFLOAD else StoreOptions, given, name)
-    if isinstance(options, OffloadOptions):  # Those connectors ignore the role.
+    if isinstance(options, OffloadOptions):  # The host-offload connectors that we replace ignore `kv_role`.
         loads = options.enable_offload_prefix_caching and options.access_mode != "write"
         saves = options.enable_offload_prefix_caching and options.access_mode != "read"
     else:  # vllm-ascend's store loads on a producer too.
@@ -219,7 +238,7 @@ def store_options(config: Any) -> StoreOptions:
 
 
 def takes_over() -> bool:
-    """Whether the old names select our connectors."""
+    """Whether ASCEND_KV_TAKE_OVER is on, so that the replaced connectors' names select ours."""
     value = os.environ.get(names.TAKE_OVER, "")
     if (is_on := _SWITCH.get(value.strip().lower())) is None:
         raise OptionError(f"{names.TAKE_OVER} must be 1 (on) or 0 (off), not {value!r}")

@@ -1,16 +1,17 @@
-"""How to reach the pool: the option `master`, over the file that MOONCAKE_CONFIG_PATH names."""
+"""How to reach the pool: from our options, else from Mooncake's variables, else from the file MOONCAKE_CONFIG_PATH."""
 
-import difflib
+import io
 import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import hjson
 import msgspec
 
 from vllm_ascend_kv.options.connectors import StoreOptions
-from vllm_ascend_kv.options.parsing import OptionError, Size, convert, log_once
+from vllm_ascend_kv.options.parsing import OptionError, Size, convert, field_types, log_once, near_miss, parse_fields
 
 PEER_TO_PEER = "P2PHANDSHAKE"
 _OTHER_SPELLINGS = {"enable_offload": "enable_ssd_offload", "master_server_addr": "master_server_address"}
@@ -18,13 +19,11 @@ _WITHOUT_EFFECT = (
     *("local_hostname", "use_ascend_direct", "prefer_alloc_in_same_node", "device_name_per_gpu", "alloc_in_same_node"),
     *("enable_ssd_prefetch", "ssd_prefetch_cooldown_sec", "ssd_prefetch_dedup_ttl_sec"),
 )
-_STRING = r'"(?:\\.|[^"\\\n])*"'
-_COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
-_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])")
+_MARK = "\uffff"  # Precedes a line number in `_with_line_numbers`. Unicode keeps this code point out of text.
 
 
 class PoolSettings(msgspec.Struct, frozen=True):
-    """The names are those of mooncake.json."""
+    """What Mooncake's store client is set up with. The fields are named as in mooncake.json."""
 
     master_server_address: str = ""
     metadata_server: str = PEER_TO_PEER
@@ -36,6 +35,12 @@ class PoolSettings(msgspec.Struct, frozen=True):
     enable_ssd_offload: bool = False
     ssd_offload_path: str = ""
     tenant_id: str = "default"
+
+
+class _JsonObject(NamedTuple):
+    """An object as the file has it: in order, and with any repeated keys."""
+
+    pairs: list[tuple[str, Any]]
 
 
 def split_master(address: str) -> tuple[str, int]:
@@ -68,63 +73,101 @@ def pool_settings(options: StoreOptions) -> PoolSettings | None:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """Accepts any Unicode encoding and line ending, comments, trailing commas, and numbers in quotes."""
-    text, given = _parse(path)
-    types = {field.name: field.type for field in msgspec.structs.fields(PoolSettings)}
-    # Both vllm-ascend and vLLM lend the pool memory unless they are told not to.
-    values: dict[str, Any] = {"global_segment_size": Size(0 if given.get("mode") == "standalone-store" else 1 << 30)}
-    for written, value in given.items():
-        name, where = _OTHER_SPELLINGS.get(written, written), f"{_line_of(path, text, written)}: {written!r}"
-        if name in types:
-            if value is not None and value != "":
-                values[name] = convert(where, value.strip() if isinstance(value, str) else value, types[name])
-        elif name in _WITHOUT_EFFECT:
-            log_once(f"{where} has no effect here.")
-        elif nearest := difflib.get_close_matches(name.lower().strip(), types, n=1, cutoff=0.85):
-            raise OptionError(f"{where} is not a setting; did you mean {nearest[0]!r}?")
-        elif name != "mode":
-            log_once(f"{where} is not a setting of this store, and is ignored.")
+    """The fields of `PoolSettings` that the file sets. An error names the line."""
+    given, places = _load(path)
+
+    def subject(key: str) -> str:
+        return f"{places[key]}: {key!r}"
+
+    def dismiss(key: str, value: Any) -> None:
+        if key in _WITHOUT_EFFECT:
+            log_once(f"{subject(key)} has no effect here.")
+        elif nearest := near_miss(key.lower().strip(), types):
+            raise OptionError(f"{subject(key)} is not a setting; did you mean {nearest!r}?")
+        elif key != "mode":
+            log_once(f"{subject(key)} is not a setting of this store, and is ignored.")
+
+    types = field_types(PoolSettings)
+    filled = {}
+    for key, value in given.items():
+        is_setting = _OTHER_SPELLINGS.get(key, key) in types
+        if is_setting and isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value:
+            raise OptionError(f"{subject(key)} has bytes that are not UTF-8; save the file as UTF-8")
+        if not is_setting or value not in (None, ""):
+            filled[key] = value.strip() if isinstance(value, str) else value
+    values = parse_fields(
+        filled, types, spellings=_OTHER_SPELLINGS, subject=subject, on_unknown=dismiss, last_spelling_wins=True
+    )
+    # Under vllm-ascend's and vLLM's stores a worker lends the pool 1 GiB unless the file says otherwise.
+    values.setdefault("global_segment_size", Size(0 if given.get("mode") == "standalone-store" else 1 << 30))
     if values.get("metadata_server", "").upper() == PEER_TO_PEER:
         values["metadata_server"] = PEER_TO_PEER
     values["protocol"] = values.get("protocol", "").lower()
     if not re.fullmatch(r"[a-z_]*", values["protocol"]):
-        raise OptionError(f"{_line_of(path, text, 'protocol')}: {given['protocol']!r} is not a protocol, such as 'tcp'")
+        raise OptionError(f"{places['protocol']}: {given['protocol']!r} is not a protocol, such as 'tcp'")
     if "master_server_address" in values:
         try:
             split_master(values["master_server_address"])
         except OptionError as error:
-            raise OptionError(f"{_line_of(path, text, 'master_server_addr')}: {error}") from None
+            key = [key for key in filled if _OTHER_SPELLINGS.get(key, key) == "master_server_address"][-1]
+            raise OptionError(f"{places[key]}: {error}") from None
     return values
 
 
-def _parse(path: Path) -> tuple[str, dict[str, Any]]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for name, value in pairs:
-            if repr(dict(pairs)[name]) != repr(value):
-                raise OptionError(f"{_line_of(path, text, name)}: {name!r} is given again later, with another value")
-        return dict(pairs)
-
+def _load(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The value of each key of the file, and its place as "PATH, line N"."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise OptionError(f"cannot read {path}, which MOONCAKE_CONFIG_PATH names: {error.strerror}") from None
-    text = re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw), errors="replace"))
-    for pattern in (_COMMENT, _TRAILING_COMMA):  # Blanked out, so that lines and columns stay where they are.
-        text = pattern.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
+    text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace").read()
+    plain, numbered = _parse(path, text), _parse(path, _with_line_numbers(text))
+
+    # Hjson reads a value without quotes up to the end of its line, with any comma, comment or further key.
+    if unquoted := re.search(rf"#{_MARK}(\d+)", json.dumps(numbered, ensure_ascii=False)):
+        line = _excerpt(text, int(unquoted[1]))
+        raise OptionError(f"{path}, line {unquoted[1]}: expected a number, true, false, null or text in quotes: {line}")
+    given: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    for (key, value), (numbered_key, _) in zip(plain.pairs, numbered.pairs, strict=True):
+        mark = re.search(rf"{_MARK}(\d+)", numbered_key)
+        number = int(mark[1]) if mark else text.partition(key or '""')[0].count("\n") + 1
+        place = places.setdefault(key, f"{path}, line {number}")
+        # Hjson also takes keys without quotes, so a stray character before a quoted key would make it another key.
+        if not key.isidentifier() and f'"{key}"' not in text and re.search(rf"{re.escape(key)}\s*:", text):
+            raise OptionError(f"{place}: expected a key in plain double quotes, not {key!r}")
+        if repr(given.setdefault(key, value)) != repr(value):
+            raise OptionError(f"{place}: {key!r} is given again later, with another value")
+    return given, places
+
+
+def _parse(path: Path, text: str) -> _JsonObject:
+    """Hjson is a superset of JSON that has //, # and /* */ comments and trailing commas."""
     try:
-        given = json.loads(text, object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        line = text.split("\n")[error.lineno - 1].strip()[:120]
-        raise OptionError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}: {line!r}") from None
-    except OptionError:
-        raise
-    except (RecursionError, ValueError) as error:  # Nesting too deep, or a number too long, for Python.
+        parsed = hjson.loads(text, object_pairs_hook=_JsonObject)
+    except hjson.HjsonDecodeError as error:
+        cause = f"{error.msg.removesuffix(' %r at')}: {_excerpt(text, error.lineno)}"
+        raise OptionError(f"{path}, line {error.lineno}, column {error.colno}: {cause}") from None
+    except IndexError:  # hjson runs off the end of the text.
+        number = text[: max(text.rfind("/*"), text.rfind("'" * 3), 0)].count("\n") + 1
+        raise OptionError(f"{path}, line {number}: a comment or string is never closed") from None
+    except (RecursionError, OverflowError, ValueError) as error:  # Nesting too deep, or a number too long, for Python.
         raise OptionError(f"{path} cannot be read as JSON: {error}") from None
-    if not isinstance(given, dict):
+    if not isinstance(parsed, _JsonObject):
         raise OptionError(f"{path}, line 1: the file must hold one JSON object")
-    return text, given
+    return parsed
 
 
-def _line_of(path: Path, text: str, name: str) -> str:
-    before = text.partition(f'"{name}')[0]
-    return f"{path}, line {len(before.split(chr(10)))}"
+def _with_line_numbers(text: str) -> str:
+    """A copy whose parse shows what hjson does not report: where each key is, and which values lack quotes.
+
+    The line's number is added to each word before a colon, and as a comment that only an unquoted value takes in.
+    """
+    return "\n".join(
+        re.sub(r"""(?<=\w)(?=["']?\s*:)""", f"{_MARK}{number}", line) + f" #{_MARK}{number}"
+        for number, line in enumerate(text.split("\n"), 1)
+    )
+
+
+def _excerpt(text: str, line_number: int) -> str:
+    return repr(text.split("\n")[line_number - 1].strip()[:120])

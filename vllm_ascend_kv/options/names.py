@@ -19,11 +19,11 @@ VLLM_ASCEND_MODULE = re.compile(r"vllm_ascend\.[\w.]*connector\w*")
 class ConnectorName:
     """What one value of `kv_connector` means."""
 
-    connector: str  # Our class.
+    connector: str  # The name of the class of ours that it selects.
     old_options: OldOptions
-    owner: Literal["this package", "vllm-ascend", "vLLM"] = "vllm-ascend"  # Who may register the name.
-    needs_module_path: bool = False
-    obeys_use_layerwise: bool = False  # A hand-off name that leaves the choice of pull or layerwise to the option.
+    owner: Literal["this package", "vllm-ascend", "vLLM"] = "vllm-ascend"  # Who registers the name with vLLM.
+    needs_module_path: bool = False  # The name selects ours only together with a `kv_connector_module_path`.
+    obeys_use_layerwise: bool = False  # The option `use_layerwise` chooses between pull and layerwise.
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -40,7 +40,7 @@ NAMES = {
     LAYERWISE: ConnectorName(LAYERWISE, old_options.HANDOFF, "this package"),
     PULL: ConnectorName(PULL, old_options.HANDOFF, "this package"),
     STORE: ConnectorName(STORE, old_options.STORE, "this package"),
-    # vllm-ascend has dropped this one.
+    # vllm-ascend no longer registers this name, so this package does.
     "LLMDataDistCMgrConnector": ConnectorName(
         PULL, old_options.HANDOFF, "this package", defaults={"transport": "datadist"}
     ),
@@ -51,7 +51,7 @@ NAMES = {
     "MooncakePullConnector": ConnectorName(PULL, old_options.HANDOFF),
     "MooncakeConnectorV2": _V2,
     "MooncakeSFACompatibleConnector": _V2,
-    # Alone, this is vLLM's connector for GPUs. With a path into vllm-ascend it is the class behind V1.
+    # Alone, this name is vLLM's connector for GPUs. With a module path into vllm-ascend it means MooncakeConnectorV1.
     "MooncakeConnector": ConnectorName(PULL, old_options.HANDOFF, "vLLM", needs_module_path=True),
     "AscendStoreConnector": ConnectorName(STORE, old_options.STORE),
     "MooncakeConnectorStoreV1": ConnectorName(STORE, old_options.STORE),
@@ -73,7 +73,7 @@ def _without_counterpart(job: str, nearest: str) -> str:
     )
 
 
-# Names that cannot have this package's module path, each with the rest of its message.
+# Names that are refused with this package as `kv_connector_module_path`. The error is the name, then this text.
 REFUSED = {
     "MooncakeD2RHConnectorV1": _without_counterpart("stages KV in the decode engine's host memory", PULL),
     "SfaRemoteD2HConnector": _without_counterpart("keeps a sparse MLA cache in host memory", LAYERWISE),

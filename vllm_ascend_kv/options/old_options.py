@@ -1,6 +1,6 @@
 """What becomes of the options and variables of the connectors that ours replace: vllm-ascend's, and vLLM's own.
 
-An old option that has kept its name and meaning is not listed here. It is a field in `config`.
+An old option that has kept its name and meaning is not listed here. It is a field in `options/connectors.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,12 +14,12 @@ class Refusal:
 
     reason: str
     allows: Callable[[Any], bool]
-    names_back_end: bool = False  # ASCEND_KV_TAKE_OVER then leaves the connector to its owner.
+    names_back_end: bool = False  # It picks a back end. ASCEND_KV_TAKE_OVER skips one that we lack.
 
 
 @dataclass(frozen=True)
 class OldOptions:
-    """The tables for one kind of connector. `unneeded` and `variables` give the text that is logged."""
+    """What becomes of one kind of connector's old options. `unneeded` and `variables` map to the text to log."""
 
     renamed: Mapping[str, str] = field(default_factory=dict)
     unneeded: Mapping[str, str] = field(default_factory=dict)
@@ -44,9 +44,9 @@ def _one_of(*allowed: str) -> Callable[[Any], bool]:
     return lambda value: value is None or str(value).lower() in map(str.lower, allowed)
 
 
-# vLLM or vllm-ascend reads these itself, whatever the connector.
+# vLLM or vllm-ascend reads these options itself, whatever the connector.
 READ_BY_THE_ENGINE = ("ascend_local_comm_res_path", "dspark_aux_hidden_state_layer_ids", "custom_mem_pool")
-# Each is how long P keeps a prefill that nobody claims. The first that is set counts.
+# Old variables for `offer_seconds`, the time that a prefill engine keeps unclaimed KV. The first that is set counts.
 OFFER_VARIABLES = ("VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", "VLLM_NIXL_ABORT_REQUEST_TIMEOUT")
 
 _EVERYWHERE = {

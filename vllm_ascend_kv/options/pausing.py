@@ -4,7 +4,7 @@ import os
 import sys
 from dataclasses import dataclass
 
-from vllm_ascend_kv.options.parsing import OptionError
+from vllm_ascend_kv.options.parsing import OptionError, PositiveInteger, parse_fields
 
 VARIABLES = {
     "requests": "ASCEND_KV_MAX_STEP_REQUESTS",
@@ -15,6 +15,8 @@ VARIABLES = {
 
 @dataclass(frozen=True)
 class Caps:
+    """The most requests and context tokens that one step may hold, and the steps between changes of who is paused."""
+
     requests: int = sys.maxsize
     context: int = sys.maxsize
     turn_steps: int = 8
@@ -22,7 +24,9 @@ class Caps:
 
 def caps_from_environment() -> Caps | None:
     """None if neither cap is set."""
-    given = {field: _positive(name) for field, name in VARIABLES.items() if os.environ.get(name)}
+    fields = {name: field for field, name in VARIABLES.items()}
+    variables = {name: os.environ[name] for name in fields if os.environ.get(name)}
+    given = parse_fields(variables, dict.fromkeys(VARIABLES, PositiveInteger), spellings=fields)
     return Caps(**given) if given.keys() & {"requests", "context"} else None
 
 
@@ -36,10 +40,3 @@ def required_caps(max_num_seqs: int) -> Caps:
             "which also counts paused requests"
         )
     return caps
-
-
-def _positive(name: str) -> int:
-    text = os.environ[name]
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise OptionError(f"{name} must be a whole number above 0, not {text!r}")
-    return int(text)

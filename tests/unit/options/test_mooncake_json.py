@@ -30,6 +30,12 @@ def read(tmp_path, monkeypatch):
         PLAIN,
         PLAIN.encode("utf-8-sig"),
         PLAIN.encode("utf-16"),
+        *(PLAIN.encode(encoding) for encoding in ("utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")),
+        *(PLAIN.replace("{", "{ // 内存池").encode(encoding) for encoding in ("gbk", "shift_jis", "utf-8")),
+        PLAIN.replace("824", "824 # größer").encode("latin-1"),
+        PLAIN.replace("{", '{"//": "a # b", "": [1, {"a": "b:c",},], "a note" /* why */ : 1.5e3,'),
+        PLAIN.replace('"ascend",', '"ascend"'),
+        PLAIN.replace("{", '{"master_server_addr": "outranked:1",'),
         PLAIN.replace("\n", "\r\n"),
         PLAIN.replace("ascend", " Ascend").replace("P2PHANDSHAKE", "p2phandshake"),
         PLAIN.replace("{", '{ // the "pool"\n# more\n/* and\nmore */').replace("\n", "\r"),
@@ -45,7 +51,17 @@ def test_a_file_reads_the_same_however_it_was_saved(read, content):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"ascend",', '"ascend"', "line 4, column 5: Expecting ','"),
+        ('"protocol":', '"protocol"', "line 3, column 16: Expecting ':'"),
+        ('"ascend",', '"ascend", "ssd_offload_path": /mnt/x,', "line 3: expected .* text in quotes"),
+        ('"ascend",', '"ascend", "local_hostname": a, "tenant_id": "b",', "line 3: expected .* text in quotes"),
+        ('"ascend",', '"ascend", "other": [a,\n],', "line 3: expected .* text in quotes"),
+        ("1073741824", "1,073,741,824", "line 5"),
+        ('"protocol"', ';"protocol"', "line 3: expected a key in plain double quotes"),
+        ('"protocol"', "\u201cmode\u201d", "line 3: expected a key in plain double quotes"),
+        ('"protocol"', '/* "protocol"', "line 3: a comment or string is never closed"),
+        ('"protocol"', '// "protocol": "tcp",\n"protocol": 5, "other"', "line 4: 'protocol' cannot be 5"),
+        ("}", "", "line 7"),
+        pytest.param(PLAIN, "// nothing", "line 1: the file must hold one JSON object", id="empty"),
         ("1073741824", '"1,5GB"', "line 5: 'global_segment_size' cannot be '1,5GB'"),
         ("1073741824", "-1", "line 5: 'global_segment_size' cannot be -1"),
         ("global_segment_size", "global_segement_size", "line 5.*did you mean 'global_segment_size'"),
@@ -63,6 +79,13 @@ def test_a_file_reads_the_same_however_it_was_saved(read, content):
 def test_a_mistake_names_its_line(read, old, new, message):
     with pytest.raises(OptionError, match=message):
         read(PLAIN.replace(old, new))
+
+
+def test_a_value_is_never_decoded_by_a_guess(read):
+    text = PLAIN.replace("{", '{"ssd_offload_path": "/数据",')
+    assert read(text.encode() + b"// caf\xe9").ssd_offload_path == "/数据"
+    with pytest.raises(OptionError, match="line 1: 'ssd_offload_path' has bytes that are not UTF-8"):
+        read(text.encode("gbk"))
 
 
 def test_a_masters_name_may_end_in_a_dot(read):
