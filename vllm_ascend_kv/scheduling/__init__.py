@@ -1,4 +1,4 @@
-"""The pausing scheduler. Only `scheduler` imports vLLM."""
+"""The pausing scheduler. Only `scheduler` and `compat` import vLLM."""
 
 import importlib.util
 import logging
@@ -21,7 +21,10 @@ REPLACING_OPTIONS = (
 
 
 def prepare() -> None:
-    """Runs as vLLM loads its plugins. A replaced scheduler is never imported, so this is the only place to warn."""
+    """Export the pause counters as vLLM loads its plugins, and warn that vllm-ascend may replace the scheduler.
+
+    The scheduler cannot give that warning itself: once it is replaced, it is never imported.
+    """
     if caps_from_environment() and metrics.export() and importlib.util.find_spec("vllm_ascend"):
         logger.warning(
             "vllm-ascend replaces PausingScheduler, and the step caps then do nothing, if --additional-config enables "

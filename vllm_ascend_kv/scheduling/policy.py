@@ -1,10 +1,14 @@
 """Which admitted requests run in a step, and whether another may join them. No vLLM, no clock, no I/O.
 
-Requests stand in a line. Each step takes them by priority, then by their place, for as long as they fit the caps. After
-every turn the paused ones move to the front, so each reaches the head of the line, where it runs whatever its size.
+The life cycle of a request, where a turn is `Caps.turn_steps` steps:
 
-A waiting request that does not fit is passed over. So that it cannot starve, it becomes overdue some turns after the
-first later arrival has overtaken it, and those behind it then wait until it has started.
+1. Waiting. It starts in a step that has room for it, unless a request of its priority or a higher one is paused.
+   Otherwise later arrivals may overtake it. `OVERDUE_TURNS` turns after the first did, it is overdue, and those behind
+   it wait until it has started.
+2. Running. Admitted requests stand in a line. Each step takes them by priority, then by their place, if they fit.
+3. Paused, in a step that it does not fit. After every turn the paused requests move to the front, so each reaches the
+   head of the line, where it runs whatever its size. After `OVERDUE_TURNS` turns it outranks every priority for a turn.
+4. Finished or preempted. It is missing from the next call of `plan`, and loses its place.
 """
 
 import math
@@ -14,19 +18,19 @@ from typing import NamedTuple
 
 from vllm_ascend_kv.options.pausing import Caps
 
-OVERDUE_TURNS = 16  # A request paused for this many turns gets one, even against higher priorities.
+OVERDUE_TURNS = 16  # How many turns a request may be paused or overtaken before it goes first.
 
 
 class Demand(NamedTuple):
     """What a request asks of a step."""
 
-    context: int
-    priority: float = 0  # lower goes first, as in vLLM
+    context: int  # The tokens that it attends over.
+    priority: float = 0  # Lower goes first, as in vLLM.
 
 
 @dataclass
 class StepBudget:
-    """One step's share of the caps, as it fills."""
+    """How much of the caps one step has used so far, and which requests it leaves out."""
 
     caps: Caps
     requests: int = 0
@@ -51,6 +55,8 @@ class StepBudget:
 
 
 class PausingPolicy:
+    """Keeps the line of admitted requests from step to step, and decides which of them are paused."""
+
     def __init__(self, caps: Caps) -> None:
         self.caps = caps
         self._steps = 0
@@ -85,23 +91,24 @@ class PausingPolicy:
         if reserved:
             step.requests -= 1
             step.context -= reserved.context
-            # If vLLM cannot start it, say for lack of blocks, those it displaced must run or no block is ever freed.
+            # vLLM may lack the blocks to start the waiting request, and only the requests that it displaced can free
+            # some. So reserve no room for a turn, unless `note_admission` reports a start.
             self._next_reservation = self._steps + self.caps.turn_steps + 1
         self._paused_at = {name: self._paused_at.get(name, self._steps) for name in step.paused}
         return step
 
     def note_admission(self, overtaken: Iterable[str], waiting: Container[str]) -> None:
-        """A waiting request started, so leaving room for the next is worth it. `overtaken` had arrived before it."""
+        """A waiting request has started, ahead of the earlier arrivals `overtaken`. `plan` may reserve room again."""
         self._next_reservation = 0
         since = {**dict.fromkeys(overtaken, self._steps), **self._overtaken_at}
         self._overtaken_at = {name: step for name, step in since.items() if name in waiting}
 
     def is_overdue(self, name: str) -> bool:
-        """Whether this waiting request has been overtaken for long enough."""
+        """Whether this waiting request was first overtaken at least `OVERDUE_TURNS` turns ago."""
         return self._steps - self._overtaken_at.get(name, self._steps) >= OVERDUE_TURNS * self.caps.turn_steps
 
     def note_not_ready(self, name: str) -> None:
-        """The request could not have used the room, so it has lost nothing to those that overtook it."""
+        """Forget that this request was overtaken: it waits for more than room, so it could not have started."""
         self._overtaken_at.pop(name, None)
 
     def _start_turn(self) -> None:

@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry
 
 from vllm_ascend_kv import scheduling
 from vllm_ascend_kv.options.parsing import OptionError
@@ -45,9 +46,9 @@ def test_only_a_higher_priority_overtakes_a_paused_request():
     [
         ({}, "needs a cap"),
         ({"turn_steps": "4"}, "needs a cap"),
-        ({"context": "8k"}, "ASCEND_KV_MAX_STEP_CONTEXT must be a whole number above 0, not '8k'"),
-        ({"requests": "0"}, "ASCEND_KV_MAX_STEP_REQUESTS must be a whole number"),
-        ({"requests": "2", "turn_steps": "-1"}, "ASCEND_KV_TURN_STEPS must be"),
+        ({"context": "8k"}, "ASCEND_KV_MAX_STEP_CONTEXT cannot be '8k': it must be a whole number above 0"),
+        ({"requests": "0"}, "ASCEND_KV_MAX_STEP_REQUESTS cannot be '0': it must be a whole number"),
+        ({"requests": "2", "turn_steps": "-1"}, "ASCEND_KV_TURN_STEPS cannot be '-1'"),
         ({"requests": "16"}, r"below --max-num-seqs \(16\)"),
     ],
 )
@@ -58,13 +59,19 @@ def test_bad_options_are_named(monkeypatch, values, message):
         required_caps(max_num_seqs=16)
 
 
+@pytest.mark.parametrize("text", ["7", " 7\n", "007"])
+def test_a_cap_may_have_spaces_and_leading_zeros(monkeypatch, text):
+    monkeypatch.setenv(VARIABLES["requests"], text)
+    assert required_caps(max_num_seqs=16) == Caps(requests=7)
+
+
 @pytest.mark.parametrize(("cap", "notices"), [("4", 1), ("", 0)])
 def test_start_up_says_once_when_vllm_ascend_would_replace_the_scheduler(monkeypatch, tmp_path, caplog, cap, notices):
     (tmp_path / "vllm_ascend.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(os, "environ", {VARIABLES["requests"]: cap})
     monkeypatch.setattr(scheduling, "logger", logging.getLogger(__name__))  # vLLM's loggers do not propagate.
-    monkeypatch.setattr(scheduling.metrics, "REGISTRY", None)
+    monkeypatch.setattr(scheduling.metrics, "REGISTRY", CollectorRegistry())
     scheduling.prepare()
     scheduling.prepare()
     assert caplog.text.count("recompute_scheduler_enable") == notices
