@@ -20,8 +20,11 @@ def register() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """An old name is an alias and not a subclass, because `MultiConnector` looks statistics up by class name."""
-    if name in names.REFUSED:  # vLLM would replace an AttributeError's message with its own.
+    """Import a connector or the scheduler on first use.
+
+    An old connector name is an alias and not a subclass, because `MultiConnector` looks statistics up by class name.
+    """
+    if name in names.REFUSED:  # Not an AttributeError, whose message vLLM would replace with its own.
         raise ValueError(f"{name} {names.REFUSED[name]}")
     exported = names.NAMES[name].connector if name in names.NAMES else name
     if exported not in _MODULES:

@@ -11,7 +11,7 @@ def register() -> str | None:
     if not os.environ.get(VARIABLE):
         return None
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    # There is no device context to inherit, and a spawned process would import vLLM all over again.
+    # Forking is safe without a device context, and spares each process a new import of vLLM.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     return f"{__name__}.platform.HostPlatform"
 
@@ -28,7 +28,7 @@ def drop_accelerator_costs() -> None:
     from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
     from vllm.model_executor.models import registry
 
-    # vLLM inspects a model in a fresh interpreter to keep CUDA out of this one.
+    # vLLM inspects a model in a fresh interpreter, so as not to initialise CUDA. Without CUDA that only costs time.
     registry._run_in_subprocess = lambda function: function()
-    # Queue readers spin for a second after each message, on the cores that the model needs.
+    # Readers of vLLM's shared-memory queues spin for a second after each message, on cores that the model needs.
     SpinCondition.__init__.__defaults__ = (0.0,)

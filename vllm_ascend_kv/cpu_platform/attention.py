@@ -4,12 +4,16 @@ from typing import Any, ClassVar
 
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, MLAAttentionImpl, MultipleOf
+from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from vllm_ascend_kv.cpu_platform.batch import Batch, BatchBuilder, write
-from vllm_ascend_kv.cpu_platform.layouts import parts_of
+from vllm_ascend_kv.cpu_platform.compat import DeclaresCacheShape
+from vllm_ascend_kv.cpu_platform.layouts import LayerCache, parts_of
 
 
 class HostAttention(AttentionImpl):
+    """One layer's grouped-query attention. It writes the step's keys and values to the cache, then attends."""
+
     def __init__(
         self,
         num_heads: int,
@@ -34,15 +38,19 @@ class HostAttention(AttentionImpl):
         if used := [name for name, present in features.items() if present]:
             raise ValueError(f"The CPU platform does not support {' or '.join(used)}")
         self.first_dim, self.scale, self.window = head_size, scale, sliding_window
-        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size  # For the layer's repr.
+        self.num_heads, self.num_kv_heads, self.head_size = (
+            num_heads,
+            num_kv_heads,
+            head_size,
+        )  # vLLM's repr reads these.
 
     def forward(
         self,
-        layer: Any,
+        layer: torch.nn.Module,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        kv_cache: Any,
+        kv_cache: LayerCache,
         attn_metadata: Batch | None,
         output: torch.Tensor,
         **_: Any,
@@ -63,16 +71,23 @@ class HostLatentAttention(MLAAttentionImpl):
         self.first_dim, self.scale, self.window = kv_lora_rank, scale, sliding_window
 
     def do_kv_cache_update(
-        self, nope: torch.Tensor, rope: torch.Tensor, kv_cache: Any, slots: torch.Tensor, *_: Any
+        self, nope: torch.Tensor, rope: torch.Tensor, kv_cache: LayerCache, slots: torch.Tensor, *_: Any
     ) -> None:
         write(parts_of(kv_cache, self.first_dim), (nope[:, None], rope), slots)
 
-    def forward_mqa(self, q: Any, kv_cache: Any, attn_metadata: Batch, layer: Any) -> tuple[torch.Tensor, None]:
+    def forward_mqa(
+        self,
+        q: torch.Tensor | tuple[torch.Tensor, ...],
+        kv_cache: LayerCache,
+        attn_metadata: Batch,
+        layer: torch.nn.Module,
+    ) -> tuple[torch.Tensor, None]:
         query = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
         parts = parts_of(kv_cache, self.first_dim)
         output = query.new_empty((*query.shape[:2], self.first_dim))
         for span in attn_metadata.spans(self.window):
-            # The value is the key's nope part. PyTorch's fast kernel wants equal sizes, so the rope is cut off after.
+            # In MLA the value is the key without its rope part. PyTorch's fast kernel needs keys and values of one
+            # size, so the whole key serves as the value, and the rope part is cut from the result.
             key = torch.cat([span.read(part) for part in parts], dim=-1)
             output[span.queries] = span.attend(query[span.queries], key, key, self.scale)[..., : self.first_dim]
         return output, None
@@ -81,7 +96,9 @@ class HostLatentAttention(MLAAttentionImpl):
         raise AssertionError("Batch sends every token to forward_mqa")
 
 
-class HostBackend(AttentionBackend):
+class HostBackend(DeclaresCacheShape, AttentionBackend):
+    """The attention backend that vLLM is given for every layer but MLA."""
+
     forward_includes_kv_cache_update = True
     accept_output_buffer = True
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
@@ -99,23 +116,13 @@ class HostBackend(AttentionBackend):
         return BatchBuilder
 
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+    def get_supported_kernel_block_sizes(kv_cache_spec: KVCacheSpec | None = None) -> list[MultipleOf]:
         return [MultipleOf(16)]
-
-    @classmethod
-    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        """Asked by vLLM 0.35. Layers stay outermost, so that each can be viewed in another layout."""
-        from vllm.v1.kv_cache_interface import KVCacheLayout
-
-        return KVCacheLayout.LBNHC, KVCacheLayout.LBHNC
-
-    @staticmethod
-    def get_kv_cache_shape(blocks: int, block_size: int, heads: int, head_size: int, **_: Any) -> tuple[int, ...]:
-        """Asked by vLLM 0.23."""
-        return blocks, heads, block_size, 2 * head_size
 
 
 class HostLatentBackend(HostBackend):
+    """The attention backend that vLLM is given for MLA layers."""
+
     @classmethod
     def is_mla(cls) -> bool:
         return True
@@ -123,7 +130,3 @@ class HostLatentBackend(HostBackend):
     @staticmethod
     def get_impl_cls() -> type:
         return HostLatentAttention
-
-    @staticmethod
-    def get_kv_cache_shape(blocks: int, block_size: int, heads: int, head_size: int, **_: Any) -> tuple[int, ...]:
-        return blocks, block_size, head_size

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from vllm.v1.attention.backend import AttentionMetadataBuilder
+from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Span:
         """Attention over [tokens, heads, dim] tensors, in float32."""
         q, k, v = (tensor.float().transpose(0, 1)[None] for tensor in (query, key, value))
         if len(query) == 1:
-            # Heads that share a KV head pose as its queries, so that the context is read once.
+            # Pass the query heads that share a KV head as several queries of it, so that its context is read once.
             out = scaled_dot_product_attention(q.reshape(1, k.shape[1], -1, q.shape[-1]), k, v, scale=scale)
             return out.reshape(1, -1, v.shape[-1])
         out = scaled_dot_product_attention(
@@ -37,12 +37,13 @@ class Span:
 class Batch:
     """The attention metadata of one step."""
 
-    # MLA layers read these. Calling every token a decode sends it down their latent path, which needs no GPU kernel.
+    # vLLM's MLA layers read these three. Every token is declared a decode, because their decode path calls our
+    # `forward_mqa`, whereas their prefill path needs a GPU kernel.
     num_prefills = 0
     prefill = None
     decode = True
 
-    def __init__(self, common: Any, block_size: int) -> None:
+    def __init__(self, common: CommonAttentionMetadata, block_size: int) -> None:
         self.num_actual_tokens = self.num_decode_tokens = common.num_actual_tokens
         self.num_decodes = common.num_reqs
         self._common, self._block_size = common, block_size
@@ -83,8 +84,12 @@ def write(parts: tuple[torch.Tensor, ...], rows: tuple[torch.Tensor, ...], slots
 
 
 class BatchBuilder(AttentionMetadataBuilder):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the base class
+    """Makes a `Batch` from vLLM's description of a step, once for each cache group."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # The base class declares this abstract.
         super().__init__(*args, **kwargs)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Batch:
         return Batch(common_attn_metadata, self.kv_cache_spec.block_size)

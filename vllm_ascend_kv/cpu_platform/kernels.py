@@ -144,7 +144,7 @@ def post_update_cpu(
 
 
 class Noise(torch.Generator):
-    """Depends on the seed and position alone, so that batching and preemption do not change a seeded answer."""
+    """A random generator set by seed and position alone, so that batching and preemption change no seeded answer."""
 
     def __new__(cls, seed: int, position: int) -> "Noise":
         return super().__new__(cls).manual_seed(hash((seed, position)))

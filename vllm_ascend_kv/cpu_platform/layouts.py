@@ -7,7 +7,7 @@ import torch
 
 
 class Parts(tuple[torch.Tensor, ...]):
-    """A layer's parts, with the two tensor attributes that vLLM's runners read."""
+    """A layer's two tensors. It has a `device` and a `dtype`, because vLLM's runners take it for one tensor."""
 
     device = torch.device("cpu")
 
@@ -16,7 +16,10 @@ class Parts(tuple[torch.Tensor, ...]):
         return self[0].dtype
 
 
-def lay_out(fused: torch.Tensor, first_dim: int, layout: str) -> torch.Tensor | Parts:
+LayerCache = torch.Tensor | Parts  # One layer's KV cache: vLLM's own tensor, or its parts in an Ascend layout.
+
+
+def lay_out(fused: torch.Tensor, first_dim: int, layout: str) -> LayerCache:
     """View the memory of vLLM's own tensor in `layout`. `first_dim` is the last dimension of the first part."""
     if layout == "fused":
         return fused
@@ -33,7 +36,7 @@ def lay_out(fused: torch.Tensor, first_dim: int, layout: str) -> torch.Tensor | 
     return Parts(parts)
 
 
-def parts_of(cache: torch.Tensor | Parts, first_dim: int) -> tuple[torch.Tensor, ...]:
+def parts_of(cache: LayerCache, first_dim: int) -> tuple[torch.Tensor, ...]:
     """The two parts of a layer in any layout."""
     return cache if isinstance(cache, Parts) else _token_major(cache).tensor_split([first_dim], dim=-1)
 

@@ -1,8 +1,10 @@
-"""Logs, once for each engine, whose connectors it runs. Another package's connector runs none of our other code."""
+"""Logs, once for each engine, whose connectors it runs.
+
+The plugin does this and not our connectors, because the line matters most when another package's connector was chosen.
+"""
 
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector import factory
@@ -16,7 +18,7 @@ _OWNERS = {names.PACKAGE: "vllm-ascend-kv", "vllm_ascend": "vllm-ascend", "vllm"
 
 
 def install() -> None:
-    """vLLM has no hook for the creation of a connector, but its factory logs one line there."""
+    """vLLM has no hook for a connector's creation. Its factory logs a line then, so a log filter serves as one."""
     logging.getLogger(factory.__name__).addFilter(_announce)
 
 
@@ -27,7 +29,7 @@ def _announce(record: logging.LogRecord) -> bool:
     return True
 
 
-def _describe(config: Any) -> Iterator[str]:
+def _describe(config: KVTransferConfig) -> Iterator[str]:
     name, options = config.kv_connector, config.kv_connector_extra_config
     if name == "MultiConnector":
         for child in options.get("connectors") or ():

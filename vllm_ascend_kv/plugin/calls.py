@@ -12,11 +12,11 @@ from typing import Any
 
 
 def arguments_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """By name, for the innermost call of `function` on this thread. Empty if there is none."""
+    """The arguments, by name, of the innermost call of `function` on this thread. Empty if there is none."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return next((dict(frame.f_locals) for frame in frames if frame.f_code is function.__code__), {})
 
 
 def is_called_by(function: Callable[..., Any]) -> bool:
-    """Whether `function` itself called the one that asks, with nothing in between."""
+    """Whether `function` is the direct caller of the function that calls this one."""
     return sys._getframe(2).f_code is function.__code__

@@ -32,7 +32,7 @@ def _wanted() -> tuple[str, str]:
 
 
 class _Registry(dict[str, Any]):
-    """vLLM's registry, which maps a name to a function that returns the class."""
+    """Replaces vLLM's registry of class loaders by name, and gives our class for a name that is taken over."""
 
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or _wanted() == (name, "")
@@ -42,7 +42,7 @@ class _Registry(dict[str, Any]):
 
 
 class _Module(ModuleType):
-    """A connector module of vllm-ascend."""
+    """A connector module of vllm-ascend that gives vLLM's factory our class, and every other caller its own."""
 
     def __getattribute__(self, name: str) -> Any:
         if is_called_by(KVConnectorFactory.get_connector_class) and _wanted() == (name, self.__name__):
@@ -67,7 +67,7 @@ class _SourceLoader(SourceFileLoader):
 
 
 class _Finder(MetaPathFinder):
-    """Chooses between the two loaders above, and leaves every other import alone."""
+    """An import hook that loads vllm-ascend's connector modules as `_Module`s, and leaves other imports alone."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not name.startswith("vllm_ascend."):

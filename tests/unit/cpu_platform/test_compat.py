@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_ascend_kv.cpu_platform import releases
+from vllm_ascend_kv.cpu_platform import compat
 
 
 @pytest.mark.parametrize(
@@ -11,6 +11,6 @@ from vllm_ascend_kv.cpu_platform import releases
     ],
 )
 def test_a_missing_kernel_is_put_down_only_to_an_unsupported_release(version, kind, message, monkeypatch):
-    monkeypatch.setattr(releases.metadata, "version", lambda name: version)
-    with pytest.raises(kind, match=message), releases.naming_supported_releases():
+    monkeypatch.setattr(compat.metadata, "version", lambda name: version)
+    with pytest.raises(kind, match=message), compat.naming_supported_releases():
         raise AttributeError("no silu_and_mul")
