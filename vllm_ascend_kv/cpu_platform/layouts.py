@@ -3,6 +3,8 @@
 A layer has two parts, each [blocks, tokens, heads, dim]: key and value, or for MLA nope and rope.
 """
 
+from typing import TypeAlias
+
 import torch
 
 
@@ -16,7 +18,8 @@ class Parts(tuple[torch.Tensor, ...]):
         return self[0].dtype
 
 
-LayerCache = torch.Tensor | Parts  # One layer's KV cache: vLLM's own tensor, or its parts in an Ascend layout.
+# One layer's KV cache: vLLM's own tensor, or its parts in an Ascend layout.
+LayerCache: TypeAlias = torch.Tensor | Parts
 
 
 def lay_out(fused: torch.Tensor, first_dim: int, layout: str) -> LayerCache:

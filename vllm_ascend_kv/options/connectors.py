@@ -31,7 +31,7 @@ class ConnectorConfig(Protocol):
     """The fields of vLLM's `KVTransferConfig` that decide a connector's options."""
 
     kv_connector: str
-    kv_role: str
+    kv_role: str | None
     kv_connector_extra_config: dict[str, Any]
 
 
