@@ -28,7 +28,7 @@ from vllm_ascend_kv.memory.layout import Axis, CacheGroup, Layer, LayerSpec, Lay
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.memory.routes import Planner, find_routes
 from vllm_ascend_kv.options.connectors import HandoffOptions
-from vllm_ascend_kv.transport.backends.mooncake import shared_engine
+from vllm_ascend_kv.transport.mooncake_engine import shared_engine
 from vllm_ascend_kv.transport.mover import Mover
 
 HOST = "127.0.0.1"

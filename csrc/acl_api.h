@@ -19,20 +19,24 @@ constexpr Code kApiUnsupported = 200001, kFeatureUnsupported = 200006, kRuntimeF
 enum Kind : uint32_t { kHostToDevice = 1, kDeviceToHost = 2, kDeviceToDevice = 3 };
 enum Place : uint32_t { kHost = 0, kDevice = 1 };
 
+// ACL's description of where memory lies: on the host or on a device.
 struct Location {
   uint32_t id;
   Place type;
 };
 
+// ACL's description of the two ends of a batched copy.
 struct BatchAttributes {
   Location target, source;
   uint8_t reserved[16];
 };
 
+// A failed ACL call. Python sees it as `AclError`.
 struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The functions of libascendcl, looked up by name.
 struct Api {
   explicit Api(const std::string& library);
 

@@ -8,6 +8,7 @@
 
 namespace ascend_kv {
 
+// Python's `PlanRunner`. Any number of threads may use one at once.
 class Copier {
  public:
   // `npu` may be null if no region is on a device.

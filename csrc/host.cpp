@@ -11,11 +11,12 @@ namespace ascend_kv {
 namespace {
 
 constexpr int64_t kChunk = 32;              // Head slices and NZ tiles are multiples of this.
-constexpr int64_t kMaxInline = 256;         // Up to here, calling memmove costs more than the copy.
+constexpr int64_t kMaxInline = 256;  // Up to this length, calling memmove costs more than the copy.
 constexpr int64_t kLine = 64;
-constexpr int64_t kMinStreamed = 1024;      // Shorter runs fill too few whole cache lines,
-constexpr int64_t kMinStreamedLines = 256;  // unless they have no others.
-constexpr int64_t kMinColdSpan = 8 << 20;   // Targets that are spread this widely are not in the cache.
+constexpr int64_t kMinStreamed = 1024;      // Shorter runs fill too few whole cache lines to be written past the cache.
+constexpr int64_t kMinStreamedLines = 256;  // The same bound for runs that consist of whole cache lines only.
+// Targets that are spread this widely are taken not to be in the CPU's cache.
+constexpr int64_t kMinColdSpan = 8 << 20;
 constexpr size_t kRunsPerBurst = 32;
 
 void move(int64_t source, int64_t target, int64_t length) {
@@ -50,7 +51,7 @@ void copy_streamed(const Run& run, int64_t next_source) {
 
 void finish_streaming() { _mm_sfence(); }
 #else
-// Arm cores notice whole-line writes by themselves.
+// No streaming stores here: Arm cores notice whole-line writes, and bypass the cache by themselves.
 void copy_streamed(const Run& run, int64_t) { copy_cached(run); }
 void finish_streaming() {}
 #endif

@@ -9,7 +9,7 @@
 
 namespace ascend_kv {
 
-// Every calling thread must have made the device current.
+// One NPU. Any number of threads may use it at once, but each must have made the device current.
 class Npu {
  public:
   Npu(uint32_t index, const std::string& library);

@@ -8,15 +8,18 @@
 
 namespace ascend_kv {
 
+// Memory that plans may touch.
 struct Region {
   int64_t start, size;
   bool on_device;
 };
 
+// One strided dimension of a plan.
 struct Repeat {
   int64_t count = 1, source_stride = 0, target_stride = 0;
 };
 
+// Contiguous bytes to copy.
 struct Run {
   int64_t source, target, length;
 };
@@ -24,11 +27,13 @@ struct Run {
 constexpr size_t kMaxRepeats = 4;
 using Repeats = std::array<Repeat, kMaxRepeats>;  // Outermost first; unused ones have a count of 1.
 
+// One item of a plan: its first run, which the plan's repeats multiply, and whether each end is on the device.
 struct Entry {
   Run first;
   bool from_device = false, to_device = false;  // Set by Regions::check.
 };
 
+// Entries that share their repeats.
 struct Plan {
   std::vector<Entry> entries;
   Repeats repeats;
@@ -49,6 +54,7 @@ inline void for_each_run(const Run first, const Repeats& repeats, Visit&& visit)
 
 inline void* pointer(int64_t address) { return reinterpret_cast<void*>(address); }
 
+// The memory that one copier may touch, against which every plan is checked.
 class Regions {
  public:
   explicit Regions(std::vector<Region> regions);

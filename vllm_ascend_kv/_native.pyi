@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from vllm_ascend_kv.memory.plan import Plan, Region
 
 class AclError(RuntimeError):
-    """Names the ACL call that failed and its code."""
+    """A failed ACL call, with its name and its code."""
 
 class AclDevice:
+    """One NPU, reached through libascendcl. Any thread that has made the device current may use it."""
+
     def __init__(self, index: int, library: str, /) -> None: ...
     def allocate_host(self, nbytes: int, /) -> int: ...
     def free_host(self, address: int, /) -> None: ...
@@ -17,6 +19,8 @@ class AclDevice:
     def has_2d_copies(self) -> bool: ...
 
 class PlanRunner:
+    """Checks plans against its regions, and runs them on the host or through ACL. Threads may share it."""
+
     def __init__(self, regions: Sequence[Region], npu: AclDevice | None = None) -> None: ...
     def check(self, plans: Iterable[Plan], /) -> None:
         """Raise ValueError unless every run lies in one region."""

@@ -13,8 +13,8 @@ from vllm_ascend_kv.memory.device import Buffer, Device, Npu
 from vllm_ascend_kv.memory.gather import Allocations, Gather
 from vllm_ascend_kv.memory.plan import Plan, Region
 
-BOUNCE_BYTES = 1 << 20
-MIN_BYTES_IN_PLACE = 64 << 10  # Shorter runs are quicker to gather than to hash one by one.
+BOUNCE_BYTES = 1 << 20  # The host buffer into which a checksum gathers its bytes.
+MIN_BYTES_IN_PLACE = 64 << 10  # For a checksum, shorter runs are quicker to gather than to hash one by one.
 MAX_CALLS_WITHOUT_GATHER = 8  # A PyTorch operation costs more to launch than an ACL copy.
 
 
@@ -69,15 +69,16 @@ class Copier:
                 for view in views:
                     digest.update(view)
             else:
-                for piece in (piece for runs in joined([plan]) for piece in cut(runs, BOUNCE_BYTES, BOUNCE_BYTES)):
-                    with self._bounce_lock:
-                        bounce, copier = self._bounce
-                        copier.copy([piece.packing(bounce.region.start)])
-                        digest.update(bounce.tensor.numpy()[: piece.nbytes])
+                for runs in joined([plan]):  # Drops the empty runs, which `cut` does not take.
+                    for piece in cut(runs, BOUNCE_BYTES, BOUNCE_BYTES):
+                        with self._bounce_lock:
+                            bounce, runner = self._bounce
+                            runner.copy([piece.packing(bounce.region.start)])
+                            digest.update(bounce.tensor.numpy()[: piece.nbytes])
         return digest.intdigest()
 
     def _in_place(self, plan: Plan) -> list[memoryview]:
-        """The plan's runs, if they are long and all on the host."""
+        """Views of the plan's source runs, if they are long and all on the host; otherwise an empty list."""
         plan = plan.onto_itself().merged()
         if plan.repeats or (len(plan) > 1 and plan.nbytes < len(plan) * MIN_BYTES_IN_PLACE):
             return []

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ascend_kv.memory.plan import Int64Array, Plan, Repeat
+from vllm_ascend_kv.memory.plan import Int64Array, Plan, Repeat, concatenated
 
 
 class RunBatch(NamedTuple):
@@ -26,19 +26,20 @@ def joined(plans: Sequence[Plan]) -> list[Plan]:
     alike: dict[tuple[tuple[Repeat, ...], int], list[Plan]] = defaultdict(list)
     for plan in plans:
         if len(plan) and plan.runs_per_entry:
-            alike[plan.repeats, int(plan.length[0]) if plan.repeats else 0].append(plan)
+            common_length = int(plan.length[0]) if plan.repeats else 0  # Only repeats need equal lengths.
+            alike[plan.repeats, common_length].append(plan)
     result = []
-    for (repeats, _), members in alike.items():
-        source = np.concatenate([plan.source for plan in members], dtype=np.int64)
-        target = np.concatenate([plan.target for plan in members], dtype=np.int64)
-        length = np.concatenate([plan.length for plan in members], dtype=np.int64)
-        plan = Plan(source, target, length, repeats)
-        result.append(plan if length.all() else plan[length != 0])
+    for members in alike.values():
+        plan = concatenated(members)
+        result.append(plan if plan.length.all() else plan[plan.length != 0])
     return [plan for plan in result if len(plan)]
 
 
 def split_entries(plan: Plan, limit: int | Int64Array) -> Plan:
-    """The same bytes in order, in entries of at most `limit` bytes. Without repeats, each entry may have its own."""
+    """The same bytes in order, in entries of at most `limit` bytes.
+
+    For a plan without repeats, `limit` may be an array with a limit for each entry.
+    """
     while plan.repeats and int(plan.length[0]) * plan.runs_per_entry > limit:
         outer, steps = plan.repeats[0], np.arange(plan.repeats[0].count)
         source = np.add.outer(plan.source, steps * outer.source_stride).ravel()
@@ -54,7 +55,7 @@ def split_entries(plan: Plan, limit: int | Int64Array) -> Plan:
 
 
 def cut(plan: Plan, max_bytes: int, max_entries: int) -> Iterator[Plan]:
-    """Consecutive pieces of a plan that has no empty runs."""
+    """Cut a plan that has no empty runs into consecutive pieces, each within both limits."""
     plan = split_entries(plan, max_bytes)
     ends = np.cumsum(plan.length) * plan.runs_per_entry
     first = taken = 0

@@ -8,18 +8,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from types import ModuleType
+from typing import Protocol
 
 import torch
 
 from vllm_ascend_kv import _native
-from vllm_ascend_kv.memory.plan import Region
+from vllm_ascend_kv.memory.plan import ALIGNMENT, Region
 
-ALIGNMENT = 2 << 20  # HCCS only reaches regions that start on such a boundary.
 ACL_LIBRARY = "libascendcl.so"
 
 
 class Event(Protocol):
+    """A point in a device's stream of work. Any thread that has entered the device may wait for it."""
+
     def synchronize(self) -> None:
         """Wait for the work that was queued before this event."""
 
@@ -36,6 +38,8 @@ class Buffer:
 
 
 class _Completed:
+    """The CPU's event: its work has always ended."""
+
     def synchronize(self) -> None:
         pass
 
@@ -52,7 +56,10 @@ def _aligned(memory: torch.Tensor, nbytes: int, on_device: bool) -> Buffer:
 
 
 class Device:
-    """The CPU, where work is done by the time that a call returns."""
+    """The device that holds the KV cache. This base class is the CPU, where work is done when a call returns.
+
+    Any thread may use a device after its own call of `enter_thread`.
+    """
 
     kind = "cpu"
     index = 0
@@ -61,7 +68,7 @@ class Device:
         """Must be the first call in every thread that touches the device."""
 
     def record_event(self) -> Event:
-        """Mark the present end of the model's current stream."""
+        """An event that follows all the work queued so far on the calling thread's current stream."""
         return _COMPLETED
 
     def allocate(self, nbytes: int) -> Buffer:
@@ -77,7 +84,7 @@ class Device:
 
 
 class Npu(Device):
-    """An Ascend NPU, where calls only queue work on a stream."""
+    """An Ascend NPU, where calls only queue work on a stream. Each thread must call `enter_thread` first."""
 
     kind = "npu"
 
@@ -86,6 +93,7 @@ class Npu(Device):
         self.index = self._api.current_device() if device.index is None else device.index
         self.torch_device = torch.device(device.type, self.index)
         self.acl = _native.AclDevice(self.index, ACL_LIBRARY)
+        # What `allocate` has returned, by address, so that a copier finds the tensor behind such a region.
         self.allocations: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._side_stream = self._api.Stream(self.index)
 
@@ -103,7 +111,8 @@ class Npu(Device):
 
     def allocate(self, nbytes: int) -> Buffer:
         memory = torch.empty(nbytes + ALIGNMENT, dtype=torch.uint8, device=self.torch_device)
-        # PyTorch hands out freed memory while kernels that write to it are still queued.
+        # PyTorch reuses freed memory while kernels that write to it are still queued. Wait for those, because the
+        # buffer will be used outside the model's stream.
         self.record_event().synchronize()
         buffer = _aligned(memory, nbytes, on_device=True)
         self.allocations[buffer.region.start] = buffer.tensor
@@ -113,14 +122,14 @@ class Npu(Device):
         # Not `pin_memory=True`, whose allocator rounds sizes up and keeps what is freed.
         address = self.acl.allocate_host(nbytes + ALIGNMENT)
         memory = (ctypes.c_uint8 * (nbytes + ALIGNMENT)).from_address(address)
-        weakref.finalize(memory, self._free_host, address).atexit = False  # CANN may be finalised by then.
+        weakref.finalize(memory, self._free_host, address).atexit = False  # At exit, CANN may already be finalised.
         return _aligned(torch.frombuffer(memory, dtype=torch.uint8), nbytes, on_device=False)
 
     def _free_host(self, address: int) -> None:
         self.enter_thread()  # Garbage is collected on any thread.
         self.acl.free_host(address)
 
-    def hccl_backend(self) -> Any:
+    def hccl_backend(self) -> "type[torch.distributed.ProcessGroup]":
         return importlib.import_module("torch_npu._C._distributed_c10d").ProcessGroupHCCL
 
     @contextmanager
@@ -133,7 +142,7 @@ class Npu(Device):
                 self._side_stream.synchronize()
 
 
-def _torch_npu() -> Any:
+def _torch_npu() -> ModuleType:
     importlib.import_module("torch_npu")  # Defines torch.npu.
     return torch.npu
 

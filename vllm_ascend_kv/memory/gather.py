@@ -20,7 +20,7 @@ WORD = torch.int32  # Moved bit for bit, and faster than single bytes.
 
 @dataclass(frozen=True)
 class Gather:
-    """Row `rows[0, i]` of `source` goes to row `rows[1, i]` of `target`."""
+    """A copy between two matrices on the device: row `rows[0, i]` of `source` goes to row `rows[1, i]` of `target`."""
 
     source: torch.Tensor
     target: torch.Tensor
@@ -42,7 +42,7 @@ class Gather:
 
 
 class Allocations:
-    """The whole allocations behind some tensors, as bytes."""
+    """The whole allocations behind some tensors, within which plans can become gathers. It never changes."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         by_start = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors if tensor.numel()}
@@ -51,7 +51,7 @@ class Allocations:
         self._ends = self._starts + np.array([len(memory) for memory in self._bytes], np.int64)
 
     def gathers(self, plan: Plan) -> list[Gather] | None:
-        """What does the work of a checked plan, or None if it leaves these allocations or needs too many rows."""
+        """The gathers that do a checked plan's work, or None if it leaves these allocations or needs too many rows."""
         if not self._bytes or len(plan) * plan.runs_per_entry > MAX_ROWS:
             return None
         runs = plan.flattened()
@@ -79,6 +79,7 @@ def _whole_allocation(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _gather(source: torch.Tensor, target: torch.Tensor, offsets: Int64Array, lengths: Int64Array) -> Gather | None:
+    """One gather for the runs between two allocations. `offsets` has a row for the source and one for the target."""
     lows, highs = offsets.min(axis=1), (offsets + lengths).max(axis=1)
     offsets = offsets - lows[:, None]
     row_bytes = int(np.gcd(np.gcd.reduce(offsets, axis=None), np.gcd.reduce(lengths)))

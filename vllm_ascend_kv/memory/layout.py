@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from msgspec.structs import replace
 
-from vllm_ascend_kv.memory.plan import Region, merged_regions
+from vllm_ascend_kv.memory.plan import ALIGNMENT, Region, merged_regions
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 NULL_BLOCK = 0  # vLLM's placeholder in a block table.
-ALIGNMENT = 2 << 20
 CACHE_LINE = 64
 NZ_TILE_ELEMENTS = 16
 
@@ -29,14 +28,17 @@ class Unsupported(ValueError):
 
 
 class Axis(msgspec.Struct, frozen=True, array_like=True):
+    """One dimension of a tensor: `count` elements, `stride` bytes apart."""
+
     count: Count = 1
     stride: Stride = 0
 
 
 class TensorView(msgspec.Struct, frozen=True, array_like=True):
-    """One tensor: kernel blocks of rows by heads by tiles, where a tile is `width` contiguous bytes.
+    """Where one cache tensor's bytes lie: kernel blocks of rows by heads by tiles, each tile `width` contiguous bytes.
 
-    A row is normally one token. A block whose inner order is unknown is a single row, head and tile.
+    A kernel block is the attention kernel's block; one of vLLM's blocks may span several. A row is normally one token.
+    A block whose inner order is unknown is a single row, head and tile.
     """
 
     address: Address
@@ -62,17 +64,31 @@ class CacheGroup(msgspec.Struct, frozen=True, array_like=True):
 
     def needed_blocks(self, tokens: int) -> range:
         """The table positions that the token after the first `tokens` depends on."""
-        reach = 1 if self.recurrent else tokens if self.reach is None else self.reach
+        if self.recurrent:
+            reach = 1
+        elif self.reach is None:
+            reach = tokens
+        else:
+            reach = self.reach
         return range(max(0, tokens - reach) // self.block_size, -(-tokens // self.block_size))
 
     def loses_a_block_at(self, tokens: int) -> bool:
-        """vllm-ascend's kernels read one token more than vLLM's window. Here it is in a block that vLLM omits."""
+        """Whether, after a load of `tokens` tokens, the kernels would read a block that vLLM has not allocated.
+
+        vllm-ascend's kernels read one token more than vLLM's window. If the window starts a block, that token lies in
+        the block before it.
+        """
         starts_a_block = self.reach is not None and tokens > self.reach and (tokens - self.reach) % self.block_size == 0
-        return starts_a_block and tokens % self.block_size != 0  # A local hit, which lacks it too, ends with a block.
+        # A load that ends with a block is exempt: vLLM's own prefix hits end there, and lack that block too.
+        return starts_a_block and tokens % self.block_size != 0
 
 
 class Layer(msgspec.Struct, frozen=True, array_like=True):
-    """The layer's heads are cut into `shards` equal parts. Several ranks may hold the same one."""
+    """One layer's cache tensors on one rank.
+
+    The layer's heads are cut into `shards` equal parts, and this rank holds part `shard`. Several ranks may hold the
+    same one.
+    """
 
     name: str
     group: Index
@@ -82,6 +98,8 @@ class Layer(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Layout(msgspec.Struct, frozen=True):
+    """Where all of one worker's KV lies."""
+
     num_blocks: Count
     groups: tuple[CacheGroup, ...]
     layers: tuple[Layer, ...]
@@ -170,12 +188,16 @@ def _view(tensor: "Tensor", spec: LayerSpec, group: CacheGroup, num_blocks: int,
         encoding += f" block {[axis.count for axis in in_memory_order if axis.count > 1]}"
         whole = _dense_bytes(in_memory_order, item)
         return TensorView(tensor.data_ptr(), encoding, blocks.stride, tokens, Axis(), Axis(), Axis(), whole)
-    (rows, heads), tiles, width = found, Axis(), _dense_bytes(axes[2:] or axes[1:], item)
+    rows, heads = found
+    tiles = Axis()
+    width = _dense_bytes(axes[2:] or axes[1:], item)
     if spec.nz:
         tile = NZ_TILE_ELEMENTS * item
         if heads.count > 1 or width % tile or rows.stride != width:
             raise Unsupported(f"enable_kv_nz needs one dense head, in multiples of 16, not {tuple(tensor.shape)}")
-        rows, tiles, width = Axis(rows.count, tile), Axis(width // tile, rows.count * tile), tile
+        tiles = Axis(width // tile, rows.count * tile)
+        rows = Axis(rows.count, tile)
+        width = tile
     return TensorView(tensor.data_ptr(), encoding, blocks.stride, tokens, rows, heads, tiles, width)
 
 
@@ -185,24 +207,28 @@ def views_like(layer: Layer, other: Layer) -> tuple[TensorView, ...]:
     is_plain_mla = all(view.heads.count == 1 and not view.is_whole_blocks for view in views)
     if not (is_plain_mla and len(layer.views) == 1 and len(other.views) == 2 and layer.views[0].tiles.count == 1):
         return layer.views
-    (fused,), (latent, rope) = layer.views, (view.tiles.count * view.width for view in other.views)
+    fused = layer.views[0]
+    latent, rope = (view.tiles.count * view.width for view in other.views)
     if latent <= rope or latent + rope != fused.width:
         return layer.views
     return replace(fused, width=latent), replace(fused, address=fused.address + latent, width=rope)
 
 
 def _lies_within(view: TensorView, other: TensorView) -> bool:
-    """A larger view of whole blocks moves the bytes of this one too, and no byte may be written twice."""
+    """Whether each block of `view` is part of a block of `other`. Moving both would write those bytes twice."""
     alike = view.is_whole_blocks and other.is_whole_blocks and view.block_stride == other.block_stride
     return alike and view.width < other.width and 0 <= view.address - other.address <= other.width - view.width
 
 
 def _rows_and_heads(axes: list[Axis], spec: LayerSpec) -> tuple[Axis, Axis] | None:
+    """Which of a block's axes count tokens and heads, or None if its shape does not show it."""
     if len(axes) == 2 and spec.heads == 1:
         return axes[0], Axis()
     if len(axes) != 3:
         return None
-    orders = [(axes[0], axes[1]), (axes[1], axes[0])][:: -1 if spec.head_major else 1]
+    orders = [(axes[0], axes[1]), (axes[1], axes[0])]
+    if spec.head_major:
+        orders.reverse()
     return next((order for order in orders if order[1].count == spec.heads), None)
 
 

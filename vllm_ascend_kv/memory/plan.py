@@ -1,6 +1,6 @@
-"""A plan lists byte ranges to copy. The copier runs it within a process, a transport between two."""
+"""A plan lists byte ranges to copy, called runs. The copier runs it within a process, a transport between two."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Int64Array = NDArray[np.int64]
+
+ALIGNMENT = 2 << 20  # HCCS, the link between NPUs, only reaches regions that start on such a boundary.
 
 
 class Region(NamedTuple):
@@ -29,7 +31,8 @@ def merged_regions(regions: Iterable[Region]) -> list[Region]:
     for region in sorted(region for region in regions if region.size):
         start, end = region.start, region.end
         if merged and start < merged[-1].end:
-            start, end = merged[-1].start, max(end, merged.pop().end)
+            previous = merged.pop()
+            start, end = previous.start, max(end, previous.end)
         merged.append(Region(start, end - start, region.on_device))
     return merged
 
@@ -76,6 +79,7 @@ class Plan:
         return Plan(self.source + source_by, self.target + target_by, self.length, self.repeats)
 
     def reversed(self) -> "Plan":
+        """The plan that copies the other way."""
         repeats = tuple(Repeat(count, target, source) for count, source, target in self.repeats)
         return Plan(self.target, self.source, self.length, repeats)
 
@@ -102,7 +106,8 @@ class Plan:
     def packing(self, address: int) -> "Plan":
         """The plan that gathers this one's source bytes, in order and without gaps, at `address`."""
         sizes = self.length * self.runs_per_entry
-        stride, repeats = int(self.length[0]) if len(self) else 0, []
+        stride = int(self.length[0]) if len(self) else 0
+        repeats = []
         for repeat in self.repeats[::-1]:
             repeats.append(Repeat(repeat.count, repeat.source_stride, stride))
             stride *= repeat.count
@@ -111,6 +116,14 @@ class Plan:
     def unpacking(self, address: int) -> "Plan":
         """The plan that scatters what `packing` gathered from `address` to this one's targets."""
         return self.reversed().packing(address).reversed()
+
+
+def concatenated(plans: Sequence[Plan]) -> Plan:
+    """The entries of one or more plans, in order. They must have the same repeats, and with repeats equal lengths."""
+    source = np.concatenate([plan.source for plan in plans], dtype=np.int64)
+    target = np.concatenate([plan.target for plan in plans], dtype=np.int64)
+    length = np.concatenate([plan.length for plan in plans], dtype=np.int64)
+    return Plan(source, target, length, plans[0].repeats)
 
 
 def strided_plan(source: int, target: int, width: int, repeats: Iterable[Repeat]) -> Plan:

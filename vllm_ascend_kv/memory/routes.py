@@ -13,7 +13,7 @@ from vllm_ascend_kv.memory.plan import Int64Array, Plan, Repeat
 
 
 class CacheSide(NamedTuple):
-    """How to find a piece in one cache."""
+    """How to find a piece (see `Geometry`) in the source's or the target's cache. Strides are in bytes."""
 
     group: int
     block_size: int
@@ -23,7 +23,11 @@ class CacheSide(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """All of a route but its addresses, so most layers share one. A piece lies within a kernel block on both sides."""
+    """All of a route but its addresses, so that most layers share one.
+
+    A route moves pieces of `piece_tokens` tokens: the most that always lie within one kernel block on both sides. A
+    piece is a run of `length` bytes, with `repeats`.
+    """
 
     source: CacheSide
     target: CacheSide
@@ -35,7 +39,7 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """Moves one tensor's share from the layout numbered `rank`. Layers are positions in their own layouts."""
+    """How the source rank `rank` fills its share of one target tensor. Layers are positions in their own layouts."""
 
     rank: int
     source_layer: int
@@ -71,6 +75,8 @@ def find_routes(sources: Sequence[Layout], target: Layout, spread: int = 0) -> l
 def _layer_moves(
     source_layout: Layout, source: Layer, target_layout: Layout, target: Layer
 ) -> Iterator[tuple[tuple[int, int], Geometry]]:
+    """Check that the two layers hold the same kind of KV, and yield each tensor's base addresses and geometry."""
+
     def require_equal(what: str, theirs: object, ours: object) -> None:
         if theirs != ours:
             raise Unsupported(f"{what} of {target.name} differs: {theirs} at the source, {ours} here")
@@ -88,7 +94,8 @@ def _layer_moves(
                 "pass --disable-hybrid-kv-cache-manager to both or to neither"
             )
         require_equal("the attention window", source_group.reach, target_group.reach)
-        if source_group.block_size % target_group.block_size:  # D's first block would begin before P's.
+        # Otherwise the target's first block of the window could begin before the source's.
+        if source_group.block_size % target_group.block_size:
             require_equal("the block size of the sliding window", source_group.block_size, target_group.block_size)
     for theirs, ours in zip(source_views, target_views, strict=True):
         if theirs.is_whole_blocks and ours.is_whole_blocks:  # Their encodings include their shapes.
@@ -115,7 +122,8 @@ def _layer_moves(
 def _geometry(
     source: tuple[int, CacheGroup, TensorView], target: tuple[int, CacheGroup, TensorView], heads: int
 ) -> Geometry:
-    theirs, ours = source[2], target[2]
+    _, _, theirs = source
+    _, target_group, ours = target
     piece_tokens = gcd(theirs.tokens, ours.tokens)
     rows = max(1, piece_tokens * ours.rows.count // ours.tokens)
     length = min(theirs.width, ours.width)
@@ -135,11 +143,11 @@ def _geometry(
         CacheSide(index, group.block_size, view.tokens, view.block_stride, rows * view.rows.stride)
         for index, group, view in (source, target)
     )
-    return Geometry(source_side, target_side, piece_tokens, target[1].recurrent, length, tuple(repeats))
+    return Geometry(source_side, target_side, piece_tokens, target_group.recurrent, length, tuple(repeats))
 
 
 def _append(routes: list[Route], route: Route) -> None:
-    """Tensors that follow each other in both pages, such as K and V, move as one."""
+    """Add a route, or extend the last one if their tensors are adjacent on both sides, as K and V may be."""
     last = routes[-1] if routes else None
     if (
         last is not None
@@ -164,9 +172,10 @@ class Planner:
         self._relative_plans: dict[tuple[Geometry, int, int], Plan] = {}
 
     def plan(self, route: Route, start: int, stop: int) -> Plan:
-        """Move the pieces that end after token `start` and by token `stop`, and with the last token its whole piece.
+        """The plan for the pieces that end after token `start` and no later than token `stop`.
 
-        Pieces whose target is the null block are skipped. A missing source block is an error.
+        When `stop` reaches the request's last token, that token's whole piece is included. Pieces whose target is the
+        null block are skipped. A missing source block raises ValueError.
         """
         key = route.geometry, start, stop
         if key not in self._relative_plans:

@@ -16,12 +16,17 @@ from vllm_ascend_kv.options.connectors import HandoffOptions
 from vllm_ascend_kv.threads import DaemonExecutor
 from vllm_ascend_kv.transport.messages import Endpoint
 
-# Says whether a transfer has ended, or raises if it failed. Neither happens while a byte can still land.
+# Returns whether a transfer has ended, or raises if it failed. It neither returns True nor raises while a byte can
+# still land.
 Poll = Callable[[], bool]
 
 
 class ReadError(Exception):
-    """`cause` is one of transport, peer_silent, expired, checksum, incompatible, bad_plan, device and cancelled."""
+    """Why a read failed.
+
+    `cause` is one of transport, peer_silent, expired, checksum, incompatible, bad_plan, device and cancelled.
+    docs/transports.md explains them.
+    """
 
     def __init__(self, cause: str, detail: str = "") -> None:
         super().__init__(detail or cause)
@@ -30,7 +35,7 @@ class ReadError(Exception):
 
 @dataclass(frozen=True)
 class WorkerResources:
-    """The worker that a transport serves."""
+    """What a transport needs of the worker that it runs in: its settings, its device and its memory."""
 
     options: HandoffOptions
     host: str
@@ -42,10 +47,13 @@ class WorkerResources:
 
 
 class Link(ABC):
-    """One thread uses a link, and drops it after the first failure."""
+    """A connection over which this worker reads one peer's memory.
+
+    Only that peer's `PeerReader` starts and polls transfers, and it drops the link after the first failure.
+    """
 
     window = 4  # Transfers that may be under way at once.
-    wakes = True  # Whether the link calls `wake` when a transfer ends. If not, it is polled.
+    wakes = True  # Whether the link calls `Transport.connect`'s `wake` when a transfer ends. If not, it is polled.
 
     def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
         """Which entries of a plan without repeats are better read from cache to cache than through staging."""
@@ -60,10 +68,16 @@ class Link(ABC):
         """Begin to read one of `batches`, or one staging slot into another. Does not block."""
 
     def close(self) -> None:  # noqa: B027
-        """Called when every transfer has ended."""
+        """Called when every transfer has ended: on the reader's thread, or the connecting one if the reader is gone."""
 
 
 class Transport(ABC):
+    """One worker's end of a vendor's library. It exposes the worker's memory, and makes links to peers.
+
+    `connect` runs on a thread of its own for each peer, so several may run at once. The control channel's thread calls
+    `expect_reader`, and the thread that closes the `Mover` calls `close`.
+    """
+
     address: str
     details = b""  # Whatever else the same transport on a peer needs to know.
     idle_seconds = 600.0  # An unused link is closed after this long.
@@ -71,17 +85,21 @@ class Transport(ABC):
 
     @abstractmethod
     def connect(self, peer: Endpoint, wake: Callable[[], None]) -> Link:
-        """The peer has just answered. May block, but must not write to the cache or to staging."""
+        """Link to a peer that has just answered a `Probe`. May block, but must not write to the cache or to staging."""
 
     def expect_reader(self) -> None:  # noqa: B027
-        """A peer is about to connect."""
+        """Hear that a peer has sent a `Probe`, and so is about to connect."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class BlockingLink(Link):
-    """For libraries whose reads block. They run on a thread of the link's own, so that unpacking overlaps them."""
+    """A link for a library whose reads block.
+
+    `read` and `disconnect` run on a thread of the link's own, so that the reader can unpack one chunk while the next
+    arrives.
+    """
 
     def __init__(self, device: Device, wake: Callable[[], None]) -> None:
         self._worker = DaemonExecutor("link", enter=device.enter_thread, quiet=True)
@@ -90,10 +108,10 @@ class BlockingLink(Link):
 
     @abstractmethod
     def read(self, batch: RunBatch) -> None:
-        """Return or raise only when no byte can still land."""
+        """Do one transfer. Return or raise only when no byte can still land."""
 
     def disconnect(self) -> None:
-        """Runs on the link's thread, last."""
+        """Release the library's connection, after the last `read`."""
 
     def start(self, batch: RunBatch) -> Poll:
         future = self._worker.submit(lambda: self._read_unless_failed(batch))
@@ -101,7 +119,7 @@ class BlockingLink(Link):
         return lambda: future.done() and future.result()
 
     def _read_unless_failed(self, batch: RunBatch) -> bool:
-        if self._failure is not None:  # Or the timeouts of the queued transfers would add up.
+        if self._failure is not None:  # Otherwise each queued transfer would wait out a timeout of its own.
             raise self._failure
         try:
             self.read(batch)

@@ -1,4 +1,8 @@
-"""What a reader and the worker that serves it say to each other. The reader repeats itself until it is answered."""
+"""The staging protocol's messages, between a `PeerReader` and the `StagingServer` of the worker that it reads.
+
+The reader repeats each message until it is answered. docs/transports.md shows the exchange. Tags and fields travel on
+the wire, so they must not change; that is why two tags differ from their classes' names.
+"""
 
 from math import prod
 from typing import Annotated
@@ -32,15 +36,17 @@ class Endpoint(msgspec.Struct, frozen=True):
 
 
 class Probe(Message, frozen=True, tag="Hello"):
-    """Comes before any call into a transport, some of which stall for a minute on a frozen peer."""
+    """Asks whether the peer is alive, before any call into a transport: some stall for a minute on a frozen peer."""
 
 
 class ProbeReply(Message, frozen=True, tag="Welcome"):
+    """Answers a `Probe`, and says whether this worker lets others read its cache."""
+
     serves: bool
 
 
 class Fetch(Message, frozen=True):
-    """Pack these runs into a slot. Repeating it renews the slot's lease."""
+    """Asks the server to pack these runs of its cache into a slot. Repeating it renews the slot's lease."""
 
     chunk: Number
     sources: _Column
@@ -67,12 +73,14 @@ class Fetch(Message, frozen=True):
 
 
 class Queued(Message, frozen=True):
-    """The chunk waits for a slot."""
+    """Answers a `Fetch` for which the server has no slot yet."""
 
     chunk: Number
 
 
 class Packed(Message, frozen=True):
+    """Answers a `Fetch`: the chunk lies in the server's slot at `address`, for as long as the lease is renewed."""
+
     chunk: Number
     lease: Number  # Never used twice, and never 0.
     address: Address
@@ -80,19 +88,25 @@ class Packed(Message, frozen=True):
 
 
 class Refused(Message, frozen=True):
+    """Answers a `Fetch` whose runs are not valid, or could not be packed."""
+
     chunk: Number
     reason: Text
 
 
 class Free(Message, frozen=True):
-    """The reader has read the slot under `lease`, or with 0 has given up."""
+    """Gives a slot back. `lease` is the one under which the reader read it, or 0 if the reader has given up."""
 
     chunk: Number
     lease: Number
 
 
 class Freed(Message, frozen=True):
-    """`lease` held the chunk until it was freed. It is 0 if the slot had been reclaimed."""
+    """Says that the server no longer holds the chunk.
+
+    `lease` is the one that held it until the `Free`, which proves that the reader read the right bytes. It is 0 if the
+    slot had been reclaimed.
+    """
 
     chunk: Number
     lease: Number

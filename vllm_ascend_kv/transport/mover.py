@@ -26,7 +26,11 @@ CLOSE_SECONDS = 30.0
 
 
 class Mover:
-    """One for each worker. Any thread may call it."""
+    """A worker's way to other workers' caches: a `PeerReader` for each peer that it reads, and a `StagingServer`.
+
+    Any thread may call `read` and `close`. Messages and ticks arrive on the control channel's thread, which runs the
+    server and posts the rest to the readers' threads.
+    """
 
     def __init__(
         self,
@@ -44,11 +48,11 @@ class Mover:
         self._serves, self._reads = serves, reads
         self._tensors = list(tensors)  # Registered memory must outlive its registration.
         self._staging = Staging(options.staging_size, device, regions, tensors, both=serves and reads)
-        self._site = WorkerResources(options, host, trust, device, list(regions), self._staging.buffer, layout)
+        self._worker = WorkerResources(options, host, trust, device, list(regions), self._staging.buffer, layout)
         self._channel = Channel(ReaderMessage | ServerMessage, host, options.port_range(), trust)
         try:
             module = importlib.import_module(f"vllm_ascend_kv.transport.backends.{options.transport}")
-            self._transport: Transport = module.open_transport(self._site)
+            self._transport: Transport = module.open_transport(self._worker)
         except BaseException:
             self._channel.close()
             raise
@@ -78,7 +82,7 @@ class Mover:
         """
         read = PendingRead(plans, done)
         with self._lock:
-            read.error = self._objection(peer)
+            read.error = self._refusal(peer)
             if read.error is not None:
                 threading.Thread(target=read.report, name="kv-refusal", daemon=True).start()
                 return read
@@ -100,7 +104,8 @@ class Mover:
         self._channel.close()
         self._transport.close()
 
-    def _objection(self, peer: Endpoint) -> ReadError | None:
+    def _refusal(self, peer: Endpoint) -> ReadError | None:
+        """Why no read from this peer can start, if there is a reason."""
         if self._closed:
             return ReadError("cancelled", "the worker is shutting down")
         if not self._reads:
@@ -113,7 +118,7 @@ class Mover:
 
     def _start_reader(self, peer: Endpoint) -> PeerReader:
         send = partial(self._channel.send, peer.control)
-        reader = PeerReader(peer, self._site, self._transport, self._staging, send, self._retire)
+        reader = PeerReader(peer, self._worker, self._transport, self._staging, send, self._retire)
         thread = threading.Thread(target=reader.run, name="kv-reader", daemon=True)
         thread.start()
         self._readers[peer.control] = reader
@@ -121,8 +126,9 @@ class Mover:
         return reader
 
     def _retire(self, reader: PeerReader, only_if_idle: bool) -> bool:
+        """Give a reader no more reads. With `only_if_idle`, return False instead if one has just been posted to it."""
         with self._lock:
-            if only_if_idle and reader.has_mail:
+            if only_if_idle and reader.has_posted_calls:
                 return False
             if self._readers.get(reader.peer.control) is reader:
                 del self._readers[reader.peer.control]
@@ -145,7 +151,7 @@ class Mover:
                 reader.post(partial(reader.receive, message))
 
     def _on_tick(self) -> None:
-        if not self._device_entered:  # The first tick comes before the first message.
-            self._site.device.enter_thread()
+        if not self._device_entered:  # The channel ticks before its first message, so this precedes any packing.
+            self._worker.device.enter_thread()
             self._device_entered = True
         self._server.expire()

@@ -40,19 +40,29 @@ _chunk_numbers = itertools.count()
 
 
 class PendingRead:
-    """One call of `Mover.read`. Only `cancel` is for the caller."""
+    """One call of `Mover.read`.
+
+    1. The peer's reader queues it, and connects if it has no link yet.
+    2. Its plans are cut into pieces, which start in turn with other reads' pieces. A piece is read directly from cache
+       to cache, or is a `_StagedChunk`.
+    3. It ends when every direct transfer has ended and the peer has confirmed every chunk. After a failure or `cancel`,
+       only the direct transfers are waited for.
+    4. `report` calls `done`, once.
+
+    Any thread may call `cancel`. Once the read is posted, everything else belongs to the reader's thread.
+    """
 
     def __init__(self, plans: Sequence[Plan], done: Callable[[ReadError | None], None]) -> None:
         self.plans, self.done = list(plans), done
         self.reader: PeerReader | None = None
         self.pieces: Iterator[RunBatch | Plan] = iter(())  # A batch is read directly, a plan through staging.
         self.next_piece: RunBatch | Plan | None = None
-        self.chunks = 0  # Asked for, and not yet confirmed.
-        self.landing = 0  # Transfers that write straight into the targets.
+        self.chunks = 0  # Staged chunks that were asked for, and that the peer has not yet confirmed.
+        self.direct_transfers = 0  # Those under way. They write straight into the targets.
         self.error: ReadError | None = None
 
     def cancel(self) -> None:
-        """`done` follows as ever: with the cause "cancelled", unless the read has ended already."""
+        """End the read early. `done` is still called, with the cause "cancelled" unless the read has ended already."""
         if reader := self.reader:
             reader.post(partial(reader.fail, self, ReadError("cancelled")))
 
@@ -66,29 +76,45 @@ class PendingRead:
 
 @dataclass(slots=True, eq=False)
 class _StagedChunk:
-    """Fetched, then packed by the peer, read into a slot of ours, unpacked, freed, and confirmed by the peer."""
+    """A piece of a read that passes through a staging slot on each side.
+
+    1. Fetching: `request` is a `Fetch`, repeated until step 4 so that the peer's lease lasts.
+    2. Packed: the peer has answered with `packed`. The chunk waits for a slot of ours and for room on the link.
+    3. In transfer: the link reads the peer's slot into `slot`.
+    4. Freeing: `request` is a `Free`. The chunk is unpacked into the cache, and `slot` is given back.
+    5. Confirmed: `Freed` names the same lease, so the peer's slot held this chunk throughout. Any other lease fails the
+       read.
+    """
 
     read: PendingRead
     plan: Plan
-    request: Fetch | Free  # The latest, to be repeated.
+    request: Fetch | Free  # The latest message about this chunk, repeated until the next step.
     sent: float
     packed: Packed | None = None
     slot: int = 0
 
 
 class PeerReader:
-    """Serves its reads in turn, a piece at a time. Other threads may only `post`."""
+    """Runs all reads from one peer, on a thread of its own. They take turns, a piece at a time.
+
+    1. It sends `Probe` until the peer replies, and then has the transport connect on a short-lived thread.
+    2. It starts pieces and finishes transfers, and repeats the messages that are unanswered.
+    3. A failed transfer, a silent peer, idleness or shutdown makes it `stop`. Its thread ends when its transfers have,
+       and the link is closed.
+
+    Other threads may only read `has_posted_calls`, and `post` a call for the reader's thread to make.
+    """
 
     def __init__(
         self,
         peer: Endpoint,
-        site: WorkerResources,
+        worker: WorkerResources,
         transport: Transport,
         staging: Staging,
         send: Callable[[ReaderMessage], None],
         retire: Callable[["PeerReader", bool], bool],
     ) -> None:
-        self.peer, self._site, self._transport, self._staging = peer, site, transport, staging
+        self.peer, self._worker, self._transport, self._staging = peer, worker, transport, staging
         self._send, self._retire = send, retire
         # Not a SimpleQueue: in Python 3.11 its `get` can block for good when a short timeout passes too soon.
         self._inbox: Queue[Callable[[], None]] = Queue()
@@ -97,21 +123,19 @@ class PeerReader:
         self._link: Link | None = None
         self._failure: ReadError | None = None
         self._reads: set[PendingRead] = set()
-        self._turns: deque[PendingRead] = deque()
-        self._unfetched: deque[PendingRead] = (
-            deque()
-        )  # Their turn has come, but their next piece needs a slot of the peer's.
+        self._ready: deque[PendingRead] = deque()  # Reads that wait for their turn to start a piece.
+        self._awaiting_fetch: deque[PendingRead] = deque()  # Reads whose next piece needs a slot of the peer's.
         self._chunks: dict[int, _StagedChunk] = {}
-        self._fetching = 0
-        self._packed: deque[_StagedChunk] = deque()
+        self._fetching = 0  # Chunks that hold or await a slot of the peer's.
+        self._packed: deque[_StagedChunk] = deque()  # Packed by the peer, and not yet in transfer.
         self._transfers: deque[tuple[Poll, PendingRead | _StagedChunk]] = deque()
         self._unanswered_rounds = 0
-        self._repeat_seconds = min(REPEAT_SECONDS, site.options.lease_seconds / 4)
+        self._repeat_seconds = min(REPEAT_SECONDS, worker.options.lease_seconds / 4)
         self._next_round = self._progressed = time.monotonic()
 
     def run(self) -> None:
-        self.post(self._site.device.enter_thread)
-        while self._failure is None or self._transfers or self.has_mail:
+        self.post(self._worker.device.enter_thread)
+        while self._failure is None or self._transfers or self.has_posted_calls:
             try:
                 self._step()
             except Exception as error:
@@ -120,7 +144,7 @@ class PeerReader:
             self._connecting.add_done_callback(_close_link)
 
     @property
-    def has_mail(self) -> bool:
+    def has_posted_calls(self) -> bool:
         return not self._inbox.empty()
 
     def add(self, read: PendingRead) -> None:
@@ -129,22 +153,23 @@ class PeerReader:
             self.fail(read, self._failure)
         else:
             read.pieces = self._pieces(read.plans)
-            self._turns.append(read)
+            self._ready.append(read)
 
     def fail(self, read: PendingRead, error: ReadError) -> None:
         if read not in self._reads or read.error is not None:
             return
         read.error = error
-        for queue in (self._turns, self._unfetched):
+        for queue in (self._ready, self._awaiting_fetch):
             if read in queue:
                 queue.remove(read)
         for number, chunk in list(self._chunks.items()):
             if chunk.read is read:
                 del self._chunks[number]
-                self._fetching -= isinstance(chunk.request, Fetch)
+                if isinstance(chunk.request, Fetch):
+                    self._fetching -= 1
                 self._send(Free(number, 0))
         self._packed = deque(chunk for chunk in self._packed if chunk.read is not read)
-        self._settle(read)
+        self._report_if_ended(read)
 
     def stop(self, error: ReadError) -> None:
         """Fail every read. Later ones get a new reader and a new link, while this one waits for its transfers."""
@@ -170,13 +195,15 @@ class PeerReader:
                 return self.fail(chunk.read, ReadError("expired", "the peer reclaimed its staging slot"))
             del self._chunks[answer.chunk]
             chunk.read.chunks -= 1
-            self._settle(chunk.read)
+            self._report_if_ended(chunk.read)
 
     def _step(self) -> None:
         try:
-            self._inbox.get(timeout=self._patience())()
+            call = self._inbox.get(timeout=self._inbox_timeout())
+            call()
             for _ in range(self._inbox.qsize()):
-                self._inbox.get()()
+                call = self._inbox.get()
+                call()
         except Empty:
             if not self._reads and not self._transfers and self._retire(self, True):
                 self.stop(ReadError("cancelled", "the link was idle"))
@@ -185,19 +212,27 @@ class PeerReader:
             self._start_pieces()
         if self._reads and (now := time.monotonic()) >= self._next_round:
             self._next_round = now + self._repeat_seconds
-            self._repeat(now)
+            self._repeat_unanswered(now)
 
-    def _patience(self) -> float:
+    def _inbox_timeout(self) -> float:
+        """How long to sleep if nothing is posted.
+
+        Neither a free slot nor a link without `wakes` posts anything. They are polled, less often the longer nothing
+        moves.
+        """
         if self._packed or (self._transfers and self._link is not None and not self._link.wakes):
             return min(max((time.monotonic() - self._progressed) / 4, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
         return self._repeat_seconds if self._reads or self._transfers else self._transport.idle_seconds
 
-    def _repeat(self, now: float) -> None:
-        """Silence is counted in rounds, so that a pause of this process is not held against the peer."""
+    def _repeat_unanswered(self, now: float) -> None:
+        """Send overdue messages again, or raise if the peer has been silent for too long.
+
+        Silence is counted in rounds and not by the clock, so that a pause of this process is not held against the peer.
+        """
         overdue: list[ReaderMessage] = [
-            c.request for c in self._chunks.values() if c.sent <= now - self._repeat_seconds
+            chunk.request for chunk in self._chunks.values() if chunk.sent <= now - self._repeat_seconds
         ]
-        limit = self._site.options.lease_seconds
+        limit = self._worker.options.lease_seconds
         if self._connecting is None:
             overdue.append(Probe())
         elif self._link is None:
@@ -210,26 +245,27 @@ class PeerReader:
         for request in overdue:
             self._send(request)
 
-    def _connect(self, welcome: ProbeReply) -> None:
-        if not welcome.serves:
+    def _connect(self, reply: ProbeReply) -> None:
+        if not reply.serves:
             raise ReadError("incompatible", f"{self.peer.control.address} does not serve KV")
         if self._connecting is None and self._failure is None:
             self._unanswered_rounds = 0
-            worker = DaemonExecutor("connect", enter=self._site.device.enter_thread, quiet=True)
-            self._connecting = worker.submit(lambda: self._transport.connect(self.peer, lambda: self.post(_nothing)))
+            executor = DaemonExecutor("connect", enter=self._worker.device.enter_thread, quiet=True)
+            self._connecting = executor.submit(lambda: self._transport.connect(self.peer, lambda: self.post(_nothing)))
             self._connecting.add_done_callback(lambda link: self.post(partial(self._connected, link)))
-            worker.close(wait_seconds=0)
+            executor.close(wait_seconds=0)
 
     def _connected(self, link: "Future[Link]") -> None:
         self._link, self._unanswered_rounds = link.result(), 0
 
     def _pieces(self, plans: list[Plan]) -> Iterator[RunBatch | Plan]:
+        """Check that all targets lie in our cache, and then yield direct batches and chunks to stage."""
         assert self._link is not None
         plans = joined(plans)
         for plan in plans:
             self._staging.check_sources(plan.reversed())
         for plan in plans:
-            if not plan.repeats and not self._site.options.verify:  # Checksums are taken chunk by chunk.
+            if not plan.repeats and not self._worker.options.verify:  # Only staged chunks have checksums.
                 direct = self._link.reads_directly(plan)
                 if direct.any():
                     yield from self._link.batches(plan[direct])
@@ -238,11 +274,12 @@ class PeerReader:
                 yield from cut(plan, self._chunk_bytes(plan), MAX_CHUNK_ENTRIES)
 
     def _chunk_bytes(self, plan: Plan) -> int:
-        """Large chunks cost least, but a lone read needs several for its stages to overlap."""
+        """Large chunks cost least, but a lone read needs several, so that one is packed while another moves."""
         wanted = plan.nbytes if len(self._reads) > 1 else max(plan.nbytes // SLOTS_PER_PEER, MIN_CHUNK_BYTES)
         return min(wanted, self._staging.slot_bytes, self.peer.slot_bytes)
 
     def _start_pieces(self) -> None:
+        """Start what the link and the slots have room for: packed chunks first, then each read's next piece in turn."""
         if (link := self._link) is None:
             return
         while self._packed and len(self._transfers) < link.window and (slot := self._take_slot()):
@@ -251,32 +288,34 @@ class PeerReader:
             chunk.slot = slot
             self._start(link, RunBatch([chunk.packed.address], [slot], [chunk.plan.nbytes]), chunk)
         while True:
-            if self._unfetched and self._fetching < SLOTS_PER_PEER:
-                self._fetch(read := self._unfetched.popleft())
-            elif self._turns and len(self._transfers) < link.window:
-                read = self._turns.popleft()
+            if self._awaiting_fetch and self._fetching < SLOTS_PER_PEER:
+                read = self._awaiting_fetch.popleft()
+                self._fetch(read)
+            elif self._ready and len(self._transfers) < link.window:
+                read = self._ready.popleft()
                 if read.next_piece is None and not self._advance(read):
                     continue
                 if not isinstance(read.next_piece, RunBatch):
-                    self._unfetched.append(read)
+                    self._awaiting_fetch.append(read)
                     continue
-                read.landing += 1
+                read.direct_transfers += 1
                 self._start(link, read.next_piece, read)
             else:
                 return
             if self._advance(read):
-                self._turns.append(read)
+                self._ready.append(read)
 
     def _take_slot(self) -> int | None:
         return self._staging.incoming.take(self.peer.control)
 
     def _advance(self, read: PendingRead) -> bool:
+        """Cut the read's next piece, and return whether there is one."""
         try:
             read.next_piece = next(read.pieces, None)
         except (ValueError, TypeError) as error:
             self.fail(read, ReadError("bad_plan", str(error)))
             return False
-        self._settle(read)
+        self._report_if_ended(read)
         return read.next_piece is not None
 
     def _start(self, link: Link, batch: RunBatch, owner: PendingRead | _StagedChunk) -> None:
@@ -290,13 +329,14 @@ class PeerReader:
     def _fetch(self, read: PendingRead) -> None:
         plan = read.next_piece
         assert isinstance(plan, Plan)
-        fetch = Fetch.of(next(_chunk_numbers), plan, self._site.options.verify)
+        fetch = Fetch.of(next(_chunk_numbers), plan, self._worker.options.verify)
         self._chunks[fetch.chunk] = _StagedChunk(read, plan, fetch, time.monotonic())
         self._fetching += 1
         read.chunks += 1
         self._send(fetch)
 
     def _finish_transfer(self) -> bool:
+        """Handle the end of the oldest transfer, or return False if it is still under way."""
         poll, owner = self._transfers[0]
         try:
             if not poll():
@@ -306,8 +346,8 @@ class PeerReader:
         self._transfers.popleft()
         self._progressed = time.monotonic()
         if isinstance(owner, PendingRead):
-            owner.landing -= 1
-            self._settle(owner)
+            owner.direct_transfers -= 1
+            self._report_if_ended(owner)
         else:
             if owner.read.error is None:
                 self._unpack(owner)
@@ -318,19 +358,22 @@ class PeerReader:
         assert chunk.packed is not None
         chunk.request, chunk.sent = Free(chunk.packed.chunk, chunk.packed.lease), time.monotonic()
         self._fetching -= 1
-        self._send(chunk.request)  # The confirmation travels while we unpack.
+        self._send(chunk.request)  # Sent first, so that the peer's confirmation travels while we unpack.
         copier = self._staging.copier
         try:
             copier.copy([chunk.plan.unpacking(chunk.slot)])
-            if self._site.options.verify and copier.checksum([chunk.plan.reversed()]) != chunk.packed.checksum:
+            if self._worker.options.verify and copier.checksum([chunk.plan.reversed()]) != chunk.packed.checksum:
                 self.fail(chunk.read, ReadError("checksum", f"KV from {self.peer.address} arrived damaged"))
         except Exception as error:
             self.fail(chunk.read, ReadError("device", f"unpacking failed: {error}"))
 
-    def _settle(self, read: PendingRead) -> None:
-        """A failed read does not wait for its chunks: they land in slots, and are never unpacked."""
+    def _report_if_ended(self, read: PendingRead) -> None:
+        """Report a read once nothing more can land in its targets.
+
+        A failed read need not wait for its staged chunks: they land in slots, and are never unpacked.
+        """
         ended = read.error is not None or (read.next_piece is None and not read.chunks)
-        if ended and not read.landing and read in self._reads:
+        if ended and not read.direct_transfers and read in self._reads:
             self._reads.remove(read)
             read.report()
 
@@ -341,7 +384,7 @@ def _close_link(link: "Future[Link]") -> None:
 
 
 def _nothing() -> None:
-    pass
+    """Posted only to wake the reader's thread."""
 
 
 def _raise(error: Exception) -> bool:

@@ -18,11 +18,13 @@ MAX_WAITING_CHUNKS = 1024
 MAX_WAITING_CHUNKS_PER_PEER = 16
 MAX_REMEMBERED_CHUNKS = 8192
 
-_Key = tuple[Peer, int]
+_ChunkKey = tuple[Peer, int]
 
 
 @dataclass(slots=True)
 class _QueuedChunk:
+    """A checked `Fetch` that has no slot yet."""
+
     plan: Plan
     verify: bool
     expiry: float
@@ -30,12 +32,27 @@ class _QueuedChunk:
 
 @dataclass(slots=True)
 class _PackedChunk:
+    """A chunk that lies in a slot, with the answer to repeat to its reader."""
+
     packed: Packed
     expiry: float
 
 
 class StagingServer:
-    """Runs on the channel's thread alone. One message costs at most one slot's worth of copying for each free slot."""
+    """Packs chunks of this worker's cache for its readers. A chunk is in one of these states:
+
+    | State   | A `Fetch` gets | Leaves the state when                                            |
+    |---------|----------------|------------------------------------------------------------------|
+    | waiting | `Queued`       | a slot is free (held), or on `Free` or expiry (ended)            |
+    | held    | `Packed`       | `Free` comes (ended with its lease), or on expiry (ended with 0) |
+    | ended   | `Freed`        | `MAX_REMEMBERED_CHUNKS` later chunks have ended (forgotten)      |
+
+    Each `Fetch` renews the expiry. A chunk that is refused, or finds the queue full, is not recorded, and its reader's
+    next `Fetch` counts as the first.
+
+    Only the control channel's thread may call it. One message makes that thread copy at most one slot's worth for each
+    free slot.
+    """
 
     def __init__(
         self,
@@ -45,9 +62,10 @@ class StagingServer:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._staging, self._lease_seconds, self._send, self._clock = staging, lease_seconds, send, clock
-        self._waiting: dict[_Key, _QueuedChunk] = {}
-        self._held: dict[_Key, _PackedChunk] = {}
-        self._ended: OrderedDict[_Key, int] = OrderedDict()  # To answer repeated and late messages alike.
+        self._waiting: dict[_ChunkKey, _QueuedChunk] = {}
+        self._held: dict[_ChunkKey, _PackedChunk] = {}
+        # Each ended chunk's lease, so that a repeated or late message gets the same answer.
+        self._ended: OrderedDict[_ChunkKey, int] = OrderedDict()
         self._leases = itertools.count(1)
 
     def fetch(self, peer: Peer, fetch: Fetch) -> None:
@@ -81,6 +99,7 @@ class StagingServer:
         self._pack_waiting()
 
     def expire(self) -> None:
+        """Reclaim the slots and the places in the queue that their readers have not renewed."""
         now = self._clock()
         for chunks in (self._held, self._waiting):
             for key in [key for key, chunk in chunks.items() if chunk.expiry < now]:
@@ -91,7 +110,7 @@ class StagingServer:
         from_peer = sum(key[0] == peer for key in self._waiting)
         return len(self._waiting) < MAX_WAITING_CHUNKS and from_peer < MAX_WAITING_CHUNKS_PER_PEER
 
-    def _end(self, key: _Key, lease: int) -> None:
+    def _end(self, key: _ChunkKey, lease: int) -> None:
         self._waiting.pop(key, None)
         if held := self._held.pop(key, None):
             self._staging.outgoing.give_back(key[0], held.packed.address)
@@ -104,9 +123,10 @@ class StagingServer:
             if self._pack(key, waiting):
                 del self._waiting[key]
 
-    def _pack(self, key: _Key, waiting: _QueuedChunk) -> bool:
-        """Return whether the chunk was answered."""
-        (peer, chunk), slots, copier = key, self._staging.outgoing, self._staging.copier
+    def _pack(self, key: _ChunkKey, waiting: _QueuedChunk) -> bool:
+        """Pack the chunk and answer `Packed` or `Refused`. False, with no answer, if its peer can get no slot."""
+        peer, chunk = key
+        slots, copier = self._staging.outgoing, self._staging.copier
         if (address := slots.take(peer)) is None:
             return False
         try:

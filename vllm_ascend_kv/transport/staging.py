@@ -16,7 +16,10 @@ SLOT_UNIT = 16 << 10  # Every slot is a multiple of this.
 
 
 class Slots:
-    """A peer gets a second slot only while half are free, so stalled peers leave room for many others."""
+    """The staging slots of one direction. Any thread may take them and give them back.
+
+    A peer gets more than one slot only while over half are free, so that stalled peers leave room for many others.
+    """
 
     def __init__(self, start: int, slot_bytes: int) -> None:
         self._free = [start + index * slot_bytes for index in reversed(range(SLOTS))]
@@ -44,7 +47,11 @@ class Slots:
 
 
 class Staging:
-    """A worker that both serves and reads keeps the two sets of slots apart, or two such workers could deadlock."""
+    """A worker's staging buffer, with the copier that packs and unpacks it. Any thread may use it.
+
+    The server packs into `outgoing` slots, and readers receive into `incoming` ones. A worker that does `both` keeps
+    the two apart, or two such workers could deadlock. Any other uses only one of them, which then has the whole buffer.
+    """
 
     def __init__(
         self, size: int, device: Device, regions: Sequence[Region], tensors: Sequence[torch.Tensor], both: bool
@@ -56,7 +63,7 @@ class Staging:
         self.outgoing = Slots(region.start, self.slot_bytes)
         self.incoming = Slots(region.end - SLOTS * self.slot_bytes, self.slot_bytes)
         self.copier = Copier(device, [*regions, region], [*tensors, self.buffer.tensor])
-        self._cache = Copier(device, regions)
+        self._cache = Copier(device, regions)  # Only checks plans. It lacks the slots, which no peer's plan may name.
 
     def check_sources(self, plan: Plan) -> None:
         """Raise ValueError unless every source run lies in the KV cache."""

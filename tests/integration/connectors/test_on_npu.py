@@ -17,7 +17,7 @@ from tests.support.npu.devices import HARDWARE, device_named, emulated
 from tests.support.npu.rig import rig_on
 from tests.support.transport.movers import device_for
 from vllm_ascend_kv.memory.device import Device
-from vllm_ascend_kv.transport.backends.mooncake import shared_engine
+from vllm_ascend_kv.transport.mooncake_engine import shared_engine
 
 B = 16
 HYBRID = layers_of("mla", "window", "state")

@@ -22,7 +22,7 @@ from tests.support.transport.movers import (
 )
 from vllm_ascend_kv.control.channel import Peer
 from vllm_ascend_kv.memory.plan import Plan, Repeat
-from vllm_ascend_kv.transport.backends import mooncake
+from vllm_ascend_kv.transport import mooncake_engine
 
 MIB = 1 << 20
 
@@ -63,7 +63,7 @@ def peer(setup, device):
 def new_side(setup, device):
     """On Ascend an engine takes no more memory once it has connected, so each side stands for a new process."""
     if device.kind == "npu":
-        mooncake._engines.clear()
+        mooncake_engine._engines.clear()
     return lambda **options: Side(setup, device, **options)
 
 

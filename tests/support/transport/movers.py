@@ -29,7 +29,8 @@ from vllm_ascend_kv.memory.device import device_of, npu_count, open_device
 from vllm_ascend_kv.memory.layout import CacheGroup, LayerSpec, describe
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.options.connectors import HandoffOptions, parse_options
-from vllm_ascend_kv.transport.backends import datadist, mooncake
+from vllm_ascend_kv.transport import mooncake_engine
+from vllm_ascend_kv.transport.backends import datadist
 from vllm_ascend_kv.transport.backends import hccl_group as pair
 from vllm_ascend_kv.transport.mover import Mover
 
@@ -62,7 +63,7 @@ def device_for(setup, short_timeouts=False, npu_index=0):
         if setup.endswith("/npu"):
             if npu_count() < 2:
                 pytest.skip("needs torch-npu and two Ascend NPUs")
-            stack.enter_context(patch.dict(mooncake._engines, clear=True))
+            stack.enter_context(patch.dict(mooncake_engine._engines, clear=True))
             yield open_device(npu_index)
             return
         if short_timeouts:
@@ -74,7 +75,7 @@ def device_for(setup, short_timeouts=False, npu_index=0):
         libraries = {"llm_datadist": llm_datadist, "mooncake.engine": mooncake_ascend}
         stack.enter_context(stand_in_npu(npu_index))
         stack.enter_context(_modules({**libraries, "torch_npu._C._distributed_c10d": hccl}))
-        stack.enter_context(patch.dict(mooncake._engines, clear=True))
+        stack.enter_context(patch.dict(mooncake_engine._engines, clear=True))
         timeout = {"ASCEND_TRANSFER_TIMEOUT": str(SHORT_TIMEOUT * 1000)} if short_timeouts else {}
         stack.enter_context(patch.dict(os.environ, timeout))
         yield open_device(npu_index)

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from tests.support.npu.devices import HARDWARE, device_named, emulated
 from vllm_ascend_kv.memory.copier import BOUNCE_BYTES, Copier
-from vllm_ascend_kv.memory.device import ALIGNMENT, Device
-from vllm_ascend_kv.memory.plan import Plan, Region, Repeat
+from vllm_ascend_kv.memory.device import Device
+from vllm_ascend_kv.memory.plan import ALIGNMENT, Plan, Region, Repeat
 
 SIZE = 1 << 18
 PLACES = ["device", "host"]

@@ -31,6 +31,8 @@ PEERS = [Peer("127.0.0.1:1", str(boot)) for boot in range(100)]
 
 
 class Rig:
+    """A staging server over a small cache, with a clock that the test sets and a record of its answers."""
+
     def __init__(self):
         self.cache = Device().allocate(CACHE)
         self.cache.tensor.random_(1, 256)
@@ -182,11 +184,11 @@ def test_damaged_requests_break_nothing(rig):
 
 def test_damaged_pulls_stay_within_staging(rig):
     region = rig.staging.buffer.region
-    transport, refused = SimpleNamespace(site=SimpleNamespace(staging=rig.staging.buffer)), 0
+    transport, refused = SimpleNamespace(worker=SimpleNamespace(staging=rig.staging.buffer)), 0
     for _, pull in decoded(hccl.GroupMessage, [hccl.Pull("a", 0, region.start, 70_000), hccl.Join("a", {"0": b"key"})]):
         if isinstance(pull, hccl.Pull):
             try:
-                tensor = hccl._Hccl.staged(transport, pull.address, pull.length)
+                tensor = hccl._HcclTransport.staged(transport, pull.address, pull.length)
             except ValueError:
                 refused += 1
             else:

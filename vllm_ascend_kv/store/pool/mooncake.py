@@ -11,7 +11,7 @@ from typing import Any
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.plan import Region
 from vllm_ascend_kv.options.mooncake_json import PEER_TO_PEER, PoolSettings, split_master
-from vllm_ascend_kv.transport.backends.mooncake import prepare_environment, shared_engine
+from vllm_ascend_kv.transport.mooncake_engine import prepare_environment, shared_engine
 
 logger = logging.getLogger("vllm.ascend_kv")
 

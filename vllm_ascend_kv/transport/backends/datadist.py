@@ -1,4 +1,4 @@
-"""LLM-DataDist. It moves whole pages of registered tensors; everything else reaches it through staging."""
+"""The transport `datadist`. LLM-DataDist moves whole pages of registered tensors; all else goes through staging."""
 
 import secrets
 import socket
@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -36,21 +36,26 @@ BATCH_BYTES = 64 << 20
 BATCH_PAGES = 8192
 
 
-class _Details(msgspec.Struct, frozen=True, array_like=True):
+class _DataDistDetails(msgspec.Struct, frozen=True, array_like=True):
+    """`Endpoint.details`: the id under which LLM-DataDist knows a worker, and the caches that it registered."""
+
     cluster: Number
     caches: Annotated[tuple[PagedCache, ...], msgspec.Meta(min_length=1, max_length=MAX_TENSORS)]
 
 
 class _DataDistLink(BlockingLink):
-    def __init__(self, transport: "_DataDist", peer: Endpoint, wake: Callable[[], None]) -> None:
-        details = msgspec.msgpack.decode(peer.details, type=_Details)
-        self._transport, self._ours, self._theirs = transport, transport.pages, PageMap(details.caches)
+    """Pulls pages from one peer, which LLM-DataDist calls a cluster."""
+
+    def __init__(self, transport: "_DataDistTransport", peer: Endpoint, wake: Callable[[], None]) -> None:
+        details = msgspec.msgpack.decode(peer.details, type=_DataDistDetails)
+        self._transport = transport
+        self._ours, self._theirs = transport.pages, PageMap(details.caches)
         self._cluster = transport.library.LLMClusterInfo()
         self._cluster.remote_cluster_id = details.cluster
         self._cluster.append_local_ip_info(*split_address(transport.address))
         self._cluster.append_remote_ip_info(*split_address(peer.address))
-        self._only_link = transport.lock_for(details.cluster)
-        if not self._only_link.acquire(timeout=2 * LINK_TIMEOUT_MS / 1000):
+        self._link_lock = transport.lock_for(details.cluster)
+        if not self._link_lock.acquire(timeout=2 * LINK_TIMEOUT_MS / 1000):
             raise TimeoutError(f"the previous link to {peer.address} is still in use")
         self._linked = True
         try:
@@ -84,15 +89,17 @@ class _DataDistLink(BlockingLink):
                     tensor_num_per_layer=1,
                 )
             except library.LLMException as error:
-                self.disconnect()  # A timeout ruins the link, so the next read makes another.
+                self.disconnect()  # After a timeout LLM-DataDist's link is unusable, so the next read makes another.
                 if error.status_code != library.LLMStatusCode.LLM_PARAM_INVALID:
-                    time.sleep(PULL_TIMEOUT_MS / 1000)  # Nothing tells when the device has stopped.
+                    # The library does not tell when the device has stopped writing, so wait out its timeout once more.
+                    time.sleep(PULL_TIMEOUT_MS / 1000)
                 raise ConnectionError(f"LLM-DataDist's status was {error.status_code}") from error
 
     def disconnect(self) -> None:
         if not self._linked:
             return
-        self._linked, library = False, self._transport.library
+        self._linked = False
+        library = self._transport.library
         try:
             for force in (False, True):  # A forced unlink needs no answer, but leaves the peer's end behind.
                 with suppress(library.LLMException):
@@ -100,46 +107,56 @@ class _DataDistLink(BlockingLink):
                     if status == library.LLMStatusCode.LLM_SUCCESS:
                         break
         finally:
-            self._only_link.release()
+            self._link_lock.release()
 
 
-class _DataDist(Transport):
-    def __init__(self, site: WorkerResources) -> None:
-        if ":" in site.host:
-            raise ValueError(f"the transport 'datadist' needs an IPv4 `host`, not {site.host}")
+class _DataDistTransport(Transport):
+    """The process's LLM-DataDist instance, with the worker's staging and cache tensors registered as paged caches."""
+
+    def __init__(self, worker: WorkerResources) -> None:
+        if ":" in worker.host:
+            raise ValueError(f"the transport 'datadist' needs an IPv4 `host`, not {worker.host}")
         try:
             import llm_datadist as library
         except ImportError as error:
             raise RuntimeError(f"the transport 'datadist' needs CANN's llm_datadist: {error}") from error
-        self.library, self.device = library, site.device
-        self.address = join_address(site.host, _free_port(site.host, site.options.port_range()))
-        details = _Details(secrets.randbits(62), paged_caches(site.layout, site.regions, site.staging.region))
+        self.library, self.device = library, worker.device
+        self.address = join_address(worker.host, _free_port(worker.host, worker.options.port_range()))
+        details = _DataDistDetails(
+            secrets.randbits(62), paged_caches(worker.layout, worker.regions, worker.staging.region)
+        )
         self.details, self.pages = msgspec.msgpack.encode(details), PageMap(details.caches)
         self._link_locks: weakref.WeakValueDictionary[int, threading.Semaphore] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
         config = library.LLMConfig()
-        config.device_id, config.listen_ip_info = site.device.index, self.address
+        config.device_id, config.listen_ip_info = worker.device.index, self.address
         config.local_comm_res, config.transfer_backend = "", "hixl"  # So that no rank table is needed.
         config.enable_cache_manager = config.enable_remote_cache_accessible = True
         config.sync_kv_timeout = PULL_TIMEOUT_MS
-        site.device.enter_thread()
+        worker.device.enter_thread()
         self.engine = library.LLMDataDist(library.LLMRole.PROMPT, details.cluster)  # The role is only a label.
         self.engine.init(config.generate_options())
         try:
-            self.caches = [self._register(details.cluster, *numbered) for numbered in enumerate(details.caches)]
+            self.caches = [
+                self._register(details.cluster, number, cache) for number, cache in enumerate(details.caches)
+            ]
         except BaseException:
             self.engine.finalize()
             raise
 
-    def _register(self, cluster: int, number: int, cache: PagedCache) -> Any:
+    def _register(self, cluster: int, number: int, cache: PagedCache) -> object:
+        """Return the library's handle of the cache, which a pull names as its target."""
         library, shape = self.library, [cache.pages, cache.page_bytes]
         description = library.CacheDesc(len(cache.addresses), shape, library.DataType.DT_INT8, library.Placement.DEVICE)
         key = library.BlocksCacheKey(cluster, number)
         return self.engine.cache_manager.register_blocks_cache(description, list(cache.addresses), key)
 
     def lock_for(self, cluster: int) -> threading.Semaphore:
-        """There is one link to a cluster, so a new one waits until its failed forerunner is gone."""
+        """The lock that a link holds while it lives.
+
+        LLM-DataDist allows one link to a cluster, so a new one must wait until the failed one before it is gone.
+        """
         with self._lock:
             return self._link_locks.setdefault(cluster, threading.Semaphore())
 
@@ -151,7 +168,7 @@ class _DataDist(Transport):
 
 
 def _free_port(host: str, ports: range | None) -> int:
-    """LLM-DataDist cannot pick one itself. The search starts anywhere, since a host's workers search at once."""
+    """Find a port for LLM-DataDist, which cannot pick one. The order is random, as a host's workers search at once."""
     candidates = list(ports or (0,))
     secrets.SystemRandom().shuffle(candidates)
     for port in candidates:
@@ -161,4 +178,4 @@ def _free_port(host: str, ports: range | None) -> int:
     raise OSError(f"LLM-DataDist finds no free port on {host}; see the options `host` and `ports`")
 
 
-open_transport = _DataDist
+open_transport = _DataDistTransport

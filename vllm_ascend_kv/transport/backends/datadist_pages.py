@@ -9,21 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_ascend_kv.memory.cutting import split_entries
-from vllm_ascend_kv.memory.layout import ALIGNMENT, Address, Count, Layout
-from vllm_ascend_kv.memory.plan import Int64Array, Plan, Region
+from vllm_ascend_kv.memory.layout import Address, Count, Layout
+from vllm_ascend_kv.memory.plan import ALIGNMENT, Int64Array, Plan, Region
 from vllm_ascend_kv.transport.staging import SLOT_UNIT
 
 MAX_TENSORS = 240
 
 
 class PagedCache(msgspec.Struct, frozen=True, array_like=True):
+    """Tensors that are registered as one cache. Each begins at one of `addresses`, and has `pages` equal pages."""
+
     page_bytes: Count
     pages: Count
     addresses: Annotated[tuple[Address, ...], msgspec.Meta(min_length=1, max_length=MAX_TENSORS)]
 
 
 def paged_caches(layout: Layout | None, regions: Sequence[Region], staging: Region) -> tuple[PagedCache, ...]:
-    """Staging comes first. Tensors that overlap another, are not aligned or exceed the limit are left to it."""
+    """The caches to register, with the staging buffer first.
+
+    A tensor that overlaps another, is not aligned or exceeds `MAX_TENSORS` is left out, and so travels through staging.
+    """
     shapes: dict[int, tuple[int, int]] = {}
     if layout is not None:
         for layer in layout.layers:
@@ -32,7 +37,8 @@ def paged_caches(layout: Layout | None, regions: Sequence[Region], staging: Regi
                 shapes.setdefault(view.address, (view.block_stride, pages))
     taken: dict[int, int] = {}
     alike: dict[tuple[int, int], list[int]] = defaultdict(list)
-    for start, (page_bytes, pages) in shapes.items():  # In the order of the layers, so that ranges of them match.
+    # In the order of the layers, so that consecutive layers are a range of tensors on both sides.
+    for start, (page_bytes, pages) in shapes.items():
         end = start + page_bytes * pages
         if (
             len(taken) < MAX_TENSORS - 1
@@ -47,7 +53,7 @@ def paged_caches(layout: Layout | None, regions: Sequence[Region], staging: Regi
 
 
 class PageMap:
-    """Finds the tensor that holds an address."""
+    """Finds the tensor and the page of an address. Its arrays have one element for each tensor, by address."""
 
     def __init__(self, caches: Sequence[PagedCache]) -> None:
         rows = sorted(
@@ -72,7 +78,7 @@ class PageMap:
 
 
 class PagePull(NamedTuple):
-    """The same pages of `tensors` consecutive tensors."""
+    """One call of `pull_blocks`: the same pages of `tensors` consecutive tensors."""
 
     source_cache: int
     target_cache: int
@@ -84,11 +90,13 @@ class PagePull(NamedTuple):
 
 
 def is_paged(plan: Plan, theirs: PageMap, ours: PageMap) -> NDArray[np.bool_]:
+    """Which entries are whole pages of the same size on both sides."""
     page = ours.whole_pages(plan.target, plan.length)
     return (page > 0) & (page == theirs.whole_pages(plan.source, plan.length))
 
 
 def by_page(plan: Plan, ours: PageMap) -> Plan:
+    """The same bytes, with one entry for each of our pages."""
     return split_entries(plan, ours.page_bytes[ours.tensors(plan.target)])
 
 
@@ -97,18 +105,25 @@ def pulls_for(plan: Plan, theirs: PageMap, ours: PageMap) -> list[PagePull]:
     pairs = theirs.tensors(plan.source) * len(ours.start) + ours.tensors(plan.target)
     singles = []
     for pair in np.unique(pairs).tolist():
-        (source, target), entries = divmod(pair, len(ours.start)), plan[pairs == pair]
+        source, target = divmod(pair, len(ours.start))
+        entries = plan[pairs == pair]
         caches = int(theirs.cache[source]), int(ours.cache[target])
         pages = theirs.pages(source, entries.source), ours.pages(target, entries.target)
         singles.append(PagePull(*caches, *pages, int(theirs.position[source]), int(ours.position[target]), 1))
     pulls: list[PagePull] = []
     for pull in sorted(singles):
-        if (
-            pulls
-            and (last := pulls[-1])[:4] == pull[:4]
-            and last.tensors == (pull.first_source - last.first_source) == (pull.first_target - last.first_target)
-        ):
-            pulls[-1] = last._replace(tensors=last.tensors + 1)
+        if pulls and _continues(pulls[-1], pull):
+            pulls[-1] = pulls[-1]._replace(tensors=pulls[-1].tensors + 1)
         else:
             pulls.append(pull)
     return pulls
+
+
+def _continues(last: PagePull, pull: PagePull) -> bool:
+    """Whether `pull` moves the same pages as `last`, of the next tensor on both sides."""
+    same_caches_and_pages = last[:4] == pull[:4]
+    return (
+        same_caches_and_pages
+        and pull.first_source == last.first_source + last.tensors
+        and pull.first_target == last.first_target + last.tensors
+    )

@@ -1,4 +1,16 @@
-"""The two-sided transport. The reader asks for a staging slot and the peer sends it, over a pair of their own."""
+"""The transport `hccl`. It is two-sided: the reader asks for a staging slot, and the peer sends it.
+
+Each reader and peer form a pair, with a `torch.distributed` group of their own. A pair's life:
+
+1. The reader makes a `_PairReceiver`, and repeats `Join` with its group's rendezvous keys.
+2. The peer makes a `_PairSender`. Once that has its worker's set-up lock, each `Join` is answered with `Joining` and
+   the peer's keys.
+3. The reader takes its own set-up lock: after the first `Joining` if the peer's boot id is the lower, and otherwise
+   before the first `Join`. All workers thus lock in one order, and two that join each other cannot deadlock.
+4. Both sides open the group, make a first transfer, and release their locks.
+5. For each chunk the reader sends `Pull` and receives, and the peer sends.
+6. The reader's `Leave`, a failure or a long silence ends the pair.
+"""
 
 import logging
 import os
@@ -31,23 +43,28 @@ _Keys = Annotated[dict[Text, Annotated[bytes, msgspec.Meta(max_length=1 << 14)]]
 
 
 class _PairMessage(Message, frozen=True):
+    """A message about the pair that the reader has given this random name."""
+
     pair: Text
 
 
 class Join(_PairMessage, frozen=True):
-    """Repeated by the reader until the pair works."""
+    """Asks the peer to set up a pair. The reader repeats it, with its rendezvous keys so far, until the pair works."""
 
     keys: _Keys
 
 
 class Joining(_PairMessage, frozen=True):
-    """The sender is setting up this pair, and no other."""
+    """Answers `Join` with the sender's rendezvous keys, once the sender is setting up this pair and no other."""
 
     keys: _Keys
 
 
 class Pull(_PairMessage, frozen=True):
-    """Transfers have no tags, so the sender keeps to the order of the numbers. Repeated until the bytes arrive."""
+    """Asks the sender for bytes of its staging buffer. It is repeated until they arrive.
+
+    HCCL matches sends and receives by their order alone, so the sender keeps to the order of `number`.
+    """
 
     number: Number
     address: Number
@@ -55,23 +72,27 @@ class Pull(_PairMessage, frozen=True):
 
 
 class Leave(_PairMessage, frozen=True):
-    pass
+    """Tells the sender that the reader has closed the pair."""
 
 
 GroupMessage = Join | Joining | Pull | Leave
 
 
-class _Sender:
-    """The serving end of a pair."""
+class _PairSender:
+    """The serving end of a pair.
 
-    def __init__(self, transport: "_Hccl", name: str) -> None:
+    The channel's thread calls `pull` and `end`, and so may `close` once that thread has stopped. The blocking calls
+    into the group run on a thread of the sender's own.
+    """
+
+    def __init__(self, transport: "_HcclTransport", name: str) -> None:
         self._transport = transport
-        self.pair = PairGroup(name, SENDER, transport.site.host, transport.site.device)
-        self.has_turn = self.ended = False
+        self.pair = PairGroup(name, SENDER, transport.worker.host, transport.worker.device)
+        self.setup_began = self.ended = False
         self.heard = time.monotonic()
-        self._next = 0
-        self._early: dict[int, torch.Tensor] = {}
-        self._worker = DaemonExecutor("sender", enter=transport.site.device.enter_thread, quiet=True)
+        self._next = 0  # The number of the pull to send next.
+        self._early: dict[int, torch.Tensor] = {}  # Pulls that came before an earlier one, by number.
+        self._worker = DaemonExecutor("sender", enter=transport.worker.device.enter_thread, quiet=True)
         self._run(self._open)
 
     def pull(self, pull: Pull) -> None:
@@ -88,9 +109,9 @@ class _Sender:
         self._worker.close(wait_seconds)
 
     def _open(self) -> None:
-        with self._transport.turn():
+        with self._transport.setup_lock():
             if not self.ended:
-                self.has_turn = True
+                self.setup_began = True
                 self.pair.open(self._transport.scratch)
 
     def _run(self, call: Callable[[], None]) -> None:
@@ -105,26 +126,33 @@ class _Sender:
         self._worker.submit(guarded)
 
 
-class _Receiver(BlockingLink):
-    def __init__(self, transport: "_Hccl", peer: Peer, wake: Callable[[], None]) -> None:
-        super().__init__(transport.site.device, wake)
+class _PairReceiver(BlockingLink):
+    """The reading end of a pair.
+
+    The connecting thread calls `open`, the reader's thread `start`, and the link's own thread `read` and `disconnect`.
+    The channel's thread calls `repeat_pulls`, and passes on what `Joining` says.
+    """
+
+    def __init__(self, transport: "_HcclTransport", peer: Peer, wake: Callable[[], None]) -> None:
+        super().__init__(transport.worker.device, wake)
         self.name = secrets.token_hex(8)
-        self.pair = PairGroup(self.name, RECEIVER, transport.site.host, transport.site.device)
-        self.peer_has_turn: Future[None] = Future()
+        self.pair = PairGroup(self.name, RECEIVER, transport.worker.host, transport.worker.device)
+        self.peer_setup_began: Future[None] = Future()
         self._transport, self._peer = transport, peer
         self._send = partial(transport.channel.send, peer)
         self._pulls: dict[int, Pull] = {}
         self._asked = self._received = 0
 
     def open(self) -> None:
-        """Both turns are taken in the order of the boot ids, or workers that join each other could deadlock."""
+        """Set the pair up, taking the two workers' set-up locks in the order of their boot ids."""
         if self._peer.boot < self._transport.channel.me.boot:
-            self._join_until(self.peer_has_turn, time.monotonic() + TIMEOUT_SECONDS)
-        with self._transport.turn():
-            self._join_until(self.peer_has_turn, time.monotonic() + TIMEOUT_SECONDS)
+            self._join_until(self.peer_setup_began, time.monotonic() + TIMEOUT_SECONDS)
+        with self._transport.setup_lock():
+            self._join_until(self.peer_setup_began, time.monotonic() + TIMEOUT_SECONDS)
             self._join_until(self._worker.submit(partial(self.pair.open, self._transport.scratch)), float("inf"))
 
     def _join_until(self, step: "Future[None]", deadline: float) -> None:
+        """Repeat `Join` until `step` is done."""
         while not step.done():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{self._peer.address} did not begin to set up a group")
@@ -157,41 +185,45 @@ class _Receiver(BlockingLink):
         self.pair.close()
 
 
-class _Hccl(Transport):
-    def __init__(self, site: WorkerResources) -> None:
-        if site.device.kind == "npu" and os.environ.get("RANK_TABLE_FILE"):
+class _HcclTransport(Transport):
+    """Both ends of all this worker's pairs, with a control channel of its own whose thread handles their messages."""
+
+    def __init__(self, worker: WorkerResources) -> None:
+        if worker.device.kind == "npu" and os.environ.get("RANK_TABLE_FILE"):
             raise ValueError("the transport 'hccl' cannot join workers outside RANK_TABLE_FILE; unset it")
-        self.site = site
-        self.scratch = site.device.allocate(64).tensor
-        self.receivers: dict[str, _Receiver] = {}
-        self._senders: dict[tuple[Peer, str], _Sender] = {}
-        self._ended: dict[tuple[Peer, str], None] = {}  # So that a late Join does not take the turn again.
-        self._turn = threading.Lock()
-        self.channel = Channel(GroupMessage, site.host, site.options.port_range(), site.trust)
+        self.worker = worker
+        self.scratch = worker.device.allocate(64).tensor
+        self.receivers: dict[str, _PairReceiver] = {}
+        self._senders: dict[tuple[Peer, str], _PairSender] = {}
+        # Recently ended pairs, so that a late Join does not start their set-up again.
+        self._ended: dict[tuple[Peer, str], None] = {}
+        self._setup_lock = threading.Lock()
+        self.channel = Channel(GroupMessage, worker.host, worker.options.port_range(), worker.trust)
         self.address, self.details = self.channel.me.address, self.channel.me.boot.encode()
         self.channel.start(self._on_message, self._on_tick)
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        """HCCL cannot set up two groups on one device at once."""
-        if not self._turn.acquire(timeout=2 * TIMEOUT_SECONDS):
+    def setup_lock(self) -> Iterator[None]:
+        """Held while a group is set up, because HCCL cannot set up two on one device at once."""
+        if not self._setup_lock.acquire(timeout=2 * TIMEOUT_SECONDS):
             raise TimeoutError("another peer's group is still being set up")
         try:
             yield
         finally:
-            self._turn.release()
+            self._setup_lock.release()
 
     def staged(self, address: int, length: int) -> torch.Tensor:
-        region = self.site.staging.region
+        """These bytes of the staging buffer as a tensor. Raises ValueError if they lie outside it."""
+        region = self.worker.staging.region
         if not region.start <= address < address + length <= region.end:
             raise ValueError(f"{length} bytes at {address:#x} are not staging memory")
-        return self.site.staging.tensor[address - region.start : address - region.start + length]
+        return self.worker.staging.tensor[address - region.start : address - region.start + length]
 
     def connect(self, peer: Endpoint, wake: Callable[[], None]) -> Link:
         sender = Peer(peer.address, peer.details.decode())
         if sender == self.channel.me:
             raise ReadError("incompatible", "with the transport 'hccl' a worker cannot read from itself")
-        receiver = _Receiver(self, sender, wake)
+        receiver = _PairReceiver(self, sender, wake)
         self.receivers[receiver.name] = receiver
         try:
             receiver.open()
@@ -213,14 +245,14 @@ class _Hccl(Transport):
         if isinstance(message, Joining):
             if receiver := self.receivers.get(message.pair):
                 receiver.pair.learn(message.keys)
-                if not receiver.peer_has_turn.done():
-                    receiver.peer_has_turn.set_result(None)
+                if not receiver.peer_setup_began.done():
+                    receiver.peer_setup_began.set_result(None)
         elif isinstance(message, Leave):
             self._end(key)
         elif isinstance(message, Join):
             if sender is None and key not in self._ended and len(self._senders) < MAX_PAIRS:
-                sender = self._senders[key] = _Sender(self, message.pair)
-            if sender is not None and sender.has_turn:
+                sender = self._senders[key] = _PairSender(self, message.pair)
+            if sender is not None and sender.setup_began:
                 sender.pair.learn(message.keys)
                 self.channel.send(peer, Joining(message.pair, sender.pair.our_keys()))
         elif sender is not None:
@@ -233,7 +265,9 @@ class _Hccl(Transport):
     def _on_tick(self) -> None:
         for receiver in list(self.receivers.values()):
             receiver.repeat_pulls()
-        forgotten = time.monotonic() - 1.1 * self.idle_seconds  # A live reader would have left by now.
+        # A live reader sends Leave once its link has been idle for `idle_seconds`, so a longer silence means a dead
+        # one.
+        forgotten = time.monotonic() - 1.1 * self.idle_seconds
         for key in [key for key, sender in self._senders.items() if sender.ended or sender.heard < forgotten]:
             self._end(key)
 
@@ -245,4 +279,4 @@ class _Hccl(Transport):
             del self._ended[next(iter(self._ended))]
 
 
-open_transport = _Hccl
+open_transport = _HcclTransport

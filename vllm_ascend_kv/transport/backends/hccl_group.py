@@ -14,32 +14,36 @@ SENDER, RECEIVER = 0, 1
 TIMEOUT_SECONDS = 10
 MAX_KEYS = 8
 
-_HCCL_BUFFER_MB = 16  # The default is 200 for each pair.
+_HCCL_BUFFER_MB = 16  # HCCL's default is 200 MB for each group.
 _WATCHDOG_STOPPED = 2
 _ABORT_GRACE_SECONDS = 2
 
 
 class PairGroup:
-    """Each side has a store of its own, and the caller carries the keys across. One thread makes all other calls."""
+    """One worker's end of a group of two.
+
+    The two ends share no rendezvous store. Each has its own, and the caller carries the keys across with `our_keys` and
+    `learn`, which any thread may call. One thread makes all other calls.
+    """
 
     def __init__(self, name: str, rank: int, host: str, device: Device) -> None:
         self._name, self._rank, self._host, self._device = name, rank, host, device
         self._store = dist.HashStore()
         self._store.set_timeout(timedelta(seconds=TIMEOUT_SECONDS))
-        self._theirs: set[str] = set()
-        self._group: Any = None
+        self._peer_keys: set[str] = set()
+        self._group: Any = None  # A ProcessGroupGloo, or torch-npu's ProcessGroupHCCL, which has no stubs.
 
     def our_keys(self) -> dict[str, bytes]:
-        return {key: self._store.get(key) for key in self._store.list_keys() if key not in self._theirs}
+        return {key: self._store.get(key) for key in self._store.list_keys() if key not in self._peer_keys}
 
     def learn(self, keys: dict[str, bytes]) -> None:
         for key, value in keys.items():
-            if key not in self._theirs and len(self._theirs) < MAX_KEYS:
-                self._theirs.add(key)
+            if key not in self._peer_keys and len(self._peer_keys) < MAX_KEYS:
+                self._peer_keys.add(key)
                 self._store.set(key, value)
 
     def open(self, scratch: torch.Tensor) -> None:
-        """Wait for the other side. HCCL only connects in its first transfer, so make one."""
+        """Make the group and wait for the other side. HCCL connects only in its first transfer, so move `scratch`."""
         self._group = self._hccl(self._device) if isinstance(self._device, Npu) else self._gloo()
         self.move(scratch)
 
@@ -56,25 +60,25 @@ class PairGroup:
         if group is not None and isinstance(self._device, Npu):
             group.abort_hccl_comm("the KV link was closed")
 
-    def _gloo(self) -> Any:
+    def _gloo(self) -> "dist.ProcessGroupGloo":
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=self._host, lazy_init=False)]
         options._threads, options._timeout = 1, timedelta(seconds=TIMEOUT_SECONDS)
         return dist.ProcessGroupGloo(self._store, self._rank, 2, options)
 
-    def _hccl(self, npu: Npu) -> Any:
+    def _hccl(self, npu: Npu) -> "dist.ProcessGroup":
         backend = npu.hccl_backend()
         options = backend.Options()
         options.group_id = f"ascend_kv_{self._name}"
         options.global_ranks_in_group = [SENDER, RECEIVER]  # Left empty, the group would replace the default one.
         options.hccl_config = {"hccl_buffer_size": _HCCL_BUFFER_MB, "hccl_exec_timeout": TIMEOUT_SECONDS}
         group = backend(self._store, self._rank, 2, options)
-        group.set_watchdog_status(_WATCHDOG_STOPPED)  # It would end this process when the peer dies.
+        group.set_watchdog_status(_WATCHDOG_STOPPED)  # torch-npu's watchdog would end this process when the peer dies.
         return group
 
-    def _move_on_npu(self, npu: Npu, enqueue: Callable[[], Any]) -> None:
-        """Polls, because `wait` makes the current stream wait, and a dead peer would stall it."""
-        with npu.side_stream():  # Or the transfer would queue behind the model's kernels.
+    def _move_on_npu(self, npu: Npu, enqueue: Callable[[], "dist.Work"]) -> None:
+        """Poll for the transfer's end. `Work.wait` makes the current stream wait, which a dead peer would stall."""
+        with npu.side_stream():  # On the model's stream, the transfer would queue behind its kernels.
             work = enqueue()
         started = time.monotonic()
         deadline = started + TIMEOUT_SECONDS + _ABORT_GRACE_SECONDS
@@ -84,4 +88,4 @@ class PairGroup:
             raise TimeoutError(f"HCCL did not finish within {TIMEOUT_SECONDS} s")
         with npu.side_stream():
             work.wait()
-        self._group.clear_workmeta_list()  # The watchdog's other job.
+        self._group.clear_workmeta_list()  # Frees the records of finished work, as the stopped watchdog would have.

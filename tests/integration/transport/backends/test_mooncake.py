@@ -13,8 +13,7 @@ from tests.support.transport.movers import CACHE, PATIENCE, PeerProcess, Side, d
 from tests.support.transport.remote_memory import in_thread
 from vllm_ascend_kv.control.addresses import join_address, split_address
 from vllm_ascend_kv.memory.plan import Plan, Region
-from vllm_ascend_kv.transport import reader
-from vllm_ascend_kv.transport.backends import mooncake
+from vllm_ascend_kv.transport import mooncake_engine, reader
 
 TCP, ASCEND, MIB = "mooncake/cpu", "mooncake/stand-in", 1 << 20
 
@@ -28,12 +27,12 @@ def side():
 @pytest.fixture
 def engine():
     with device_for(ASCEND) as device:
-        yield mooncake.shared_engine("127.0.0.1", device)
+        yield mooncake_engine.shared_engine("127.0.0.1", device)
 
 
 def test_the_users_variables_are_respected(monkeypatch):
     monkeypatch.setattr(os, "environ", {"MC_TCP_STATUS_TIMEOUT_SEC": "77"})
-    mooncake.prepare_environment()
+    mooncake_engine.prepare_environment()
     assert os.environ["MC_TCP_STATUS_TIMEOUT_SEC"] == "77"
     assert os.environ["MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER"] == "65535"
 
@@ -139,7 +138,7 @@ def test_a_failed_registration_leaves_nothing_behind(engine):
 def test_new_ascend_memory_is_refused_after_the_first_connection():
     with device_for(ASCEND) as device, Side(ASCEND, device) as side, PeerProcess(ASCEND) as peer:
         assert side.read(peer, [shuffled(MIB, MIB)]).result(PATIENCE) is None
-        engine = mooncake.shared_engine("127.0.0.1", device)
+        engine = mooncake_engine.shared_engine("127.0.0.1", device)
         engine.register([side.buffer.region])
         with pytest.raises(RuntimeError, match="after its first connection"):
             engine.register([Region(2 * MIB, MIB, True)])

@@ -5,7 +5,7 @@ import torch
 
 from vllm_ascend_kv.memory.device import device_of
 from vllm_ascend_kv.options.parsing import OptionError
-from vllm_ascend_kv.transport.backends.mooncake import MooncakeEngine
+from vllm_ascend_kv.transport.mooncake_engine import MooncakeEngine
 
 
 @pytest.mark.parametrize("value", ["1", "0"])  # Mooncake takes any value for "on".
