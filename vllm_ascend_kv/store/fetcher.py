@@ -13,86 +13,100 @@ from vllm_ascend_kv.store.pool.lookup import Found, PoolFinder
 from vllm_ascend_kv.store.request import StoreRequest
 from vllm_ascend_kv.store.tier import HostTierState
 
-# A healthy pool answers within a millisecond. Waiting this long in a step saves a new request a whole step.
+# How long one step may wait for lookups. A healthy pool answers within a millisecond, so this short wait saves a new
+# request a whole step.
 LOOKUP_GRACE_SECONDS = 0.005
 
 
 class Fetcher:
-    """The scheduler's side of lookups and fetches. It blocks for at most `LOOKUP_GRACE_SECONDS` a step."""
+    """Starts waiting requests' lookups, and turns their answers into fetch jobs.
+
+    For the scheduler's thread only, which it blocks for at most `LOOKUP_GRACE_SECONDS` a step.
+    """
 
     def __init__(self, tier: HostTierState, finder: PoolFinder, options: StoreOptions, recorder: Recorder) -> None:
         self._tier, self.finder, self._options, self._recorder = tier, finder, options, recorder
-        self._grace = LOOKUP_GRACE_SECONDS
-        self._fetched_for: set[StoreRequest] = set()  # They give their slots back once vLLM admits them.
+        self._grace_left = LOOKUP_GRACE_SECONDS
+        # Requests that hold fetched slots, which they give back once vLLM admits them.
+        self._awaiting_admission: set[StoreRequest] = set()
 
     def next_step(self) -> None:
-        self._fetched_for = {state for state in self._fetched_for if state.held}
-        self._grace = LOOKUP_GRACE_SECONDS
+        self._awaiting_admission = {store_request for store_request in self._awaiting_admission if store_request.held}
+        self._grace_left = LOOKUP_GRACE_SECONDS
 
-    def ask(self, state: StoreRequest) -> bool:
+    def ask(self, store_request: StoreRequest) -> bool:
         """Look up what the host tier lacks, and start fetching it. False means that the request must ask again."""
-        if state.lookup is None:
-            lacking = [
-                [key for key in state.keys(index)[state.local // group.block_size :] if not self._tier.index.get(key)]
-                for index, group in enumerate(self._tier.groups)
-            ]
+        if store_request.lookup is None:
+            lacking = []
+            for index, group in enumerate(self._tier.groups):
+                after_local_hit = store_request.keys(index)[store_request.local // group.block_size :]
+                lacking.append([key for key in after_local_hit if not self._tier.index.get(key)])
             if not any(lacking) or not self.finder.pool.available:
                 return True
-            state.lookup, started = self.finder.start(lacking), time.monotonic()
-            wait([state.lookup.answer], max(0, self._grace))
-            self._grace -= time.monotonic() - started
-        lookup = state.lookup
+            store_request.lookup = self.finder.start(lacking)
+            started = time.monotonic()
+            wait([store_request.lookup.answer], max(0, self._grace_left))
+            self._grace_left -= time.monotonic() - started
+        lookup = store_request.lookup
         if not lookup.answer.done():
             if not self.finder.gives_up(lookup):
                 return False
             lookup.answer.cancel()
             self._recorder.record("failures_total", 1, "pool_lookup")
         elif not lookup.answer.exception():
-            expects_room = bool(self._tier.ledger or self._fetched_for)
+            expects_room = bool(self._tier.ledger or self._awaiting_admission)
             may_wait = expects_room and time.monotonic() < lookup.deadline + self._options.fetch_seconds
-            # Measuring the hit takes as long as the prompt is, so it is repeated only when the room has changed.
+            # Finding the hit takes time in proportion to the prompt, so it is repeated only when the host tier's room
+            # has changed.
             is_still_full = may_wait and lookup.held_when_full == self._tier.index.held
-            if is_still_full or not self._fetch(state, lookup.answer.result(), may_wait):
+            if is_still_full or not self._fetch(store_request, lookup.answer.result(), may_wait):
                 lookup.held_when_full = self._tier.index.held
                 return False
-        state.asked_pool, state.lookup = True, None
+        store_request.asked_pool, store_request.lookup = True, None
         return True
 
-    def _fetch(self, state: StoreRequest, found: Found, may_wait: bool) -> bool:
-        """False means that room for the whole hit is worth waiting for."""
+    def _fetch(self, store_request: StoreRequest, found: Found, may_wait: bool) -> bool:
+        """Give slots to the longest hit that fits the host tier, and queue a fetch of the blocks that it lacks.
+
+        If the whole hit does not fit and the request `may_wait` for room, do nothing and return False.
+        """
 
         def has(key: BlockKey) -> bool:
             return key in found or self._tier.index.get(key) is not None
 
-        tokens = state.longest_hit(has) if found else state.local
-        while tokens > state.local:
-            needed, present = list(state.needed(tokens)), [entry for _, entry in self._tier.entries(state, tokens)]
+        tokens = store_request.longest_hit(has) if found else store_request.local
+        while tokens > store_request.local:
+            needed = list(store_request.needed(tokens))
+            present = [entry for _, entry in self._tier.entries(store_request, tokens)]
             room = self._tier.index.capacity - self._tier.index.held + sum(entry.holds > 0 for entry in present)
             if len(needed) <= room:
                 break
             if may_wait:
                 return False
-            tokens = state.longest_hit(has, state.local + (tokens + 1 - state.local) * room // len(needed))
+            # Shorten the hit in proportion to the room, and try again.
+            limit = store_request.local + (tokens + 1 - store_request.local) * room // len(needed)
+            tokens = store_request.longest_hit(has, limit)
         else:
             return True
 
-        self._tier.index.hold_again(present)
+        self._tier.index.hold_again(present)  # Otherwise the hit's new blocks could evict its present ones.
         new, parent = [], None
         for position, key in needed:
             is_new = not self._tier.index.get(key)
-            parent = self._tier.hold(state, position, key, parent)
+            parent = self._tier.hold(store_request, position, key, parent)
             if parent is None:
                 break
-            state.held.append(parent)
+            store_request.held.append(parent)
             if is_new:
                 new.append(parent)
-                if state.fetched_from is None and key.group == self._tier.counted_group:
-                    state.fetched_from = position * self._tier.groups[key.group].block_size
+                if store_request.fetched_from is None and key.group == self._tier.counted_group:
+                    store_request.fetched_from = position * self._tier.groups[key.group].block_size
         self._tier.index.release(present)
         if new:
-            self._fetched_for.add(state)
+            self._awaiting_admission.add(store_request)
             items = [PoolBlock(entry.key, entry.slot, found[entry.key]) for entry in new]
-            self._tier.step.fetches.append(PoolJob(self._tier.ledger.open(new, partial(self._fetched, new)), items))
+            job = self._tier.ledger.open(new, partial(self._fetched, new))
+            self._tier.step.fetches.append(PoolJob(job, items))
         return True
 
     def _fetched(self, entries: list[Entry], failed_slots: set[int]) -> None:

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.layout import Axis, Layout, TensorView
-from vllm_ascend_kv.memory.plan import Plan, Region, Repeat, strided_plan
+from vllm_ascend_kv.memory.plan import Int64Array, Plan, Region, Repeat, strided_plan
 from vllm_ascend_kv.store.jobs import DeviceBlock
+
+_SlotNumbers = TypeVar("_SlotNumbers", int, Int64Array)
 
 
 class SlotPart(NamedTuple):
@@ -19,11 +22,12 @@ class SlotPart(NamedTuple):
     offset: int
     axes: tuple[Axis, ...]
     width: int
-    block_pitch: int
-    saving: Plan  # From block 0 to a slot at address 0.
+    block_pitch: int  # The bytes from one block to the next on the device.
+    saving: Plan  # Copies the device's block 0 to a slot at address 0.
 
 
 def _part(view: TensorView, block_size: int, offset: int) -> SlotPart:
+    """Lay one block of a tensor out at `offset` in a slot: in the device's order of axes, but without gaps."""
     axes = (Axis(block_size // view.tokens, view.block_stride), view.rows, view.heads, view.tiles)
     outermost_first = sorted(range(len(axes)), key=lambda axis: -axes[axis].stride)
     dense = {
@@ -37,8 +41,14 @@ def _part(view: TensorView, block_size: int, offset: int) -> SlotPart:
 
 
 class HostTier:
+    """One worker's host memory, cut into slots, and the copies between those and its KV cache.
+
+    The scheduler's `HostIndex` decides what each slot holds. Any thread that has entered the device may call `save` and
+    `load`, which return when the bytes have landed. They do not wait for the model's stream.
+    """
+
     def __init__(
-        self, layout: Layout, device: Device, regions: Sequence[Region], tensors: Sequence[Any], nbytes: int
+        self, layout: Layout, device: Device, regions: Sequence[Region], tensors: Sequence[Tensor], nbytes: int
     ) -> None:
         self.parts: dict[str, list[SlotPart]] = {}
         self._groups = {layer.name: layer.group for layer in layout.layers}
@@ -56,7 +66,7 @@ class HostTier:
         self.memory = device.allocate_host(self.capacity * self.slot_bytes)
         self._copier = Copier(device, [*regions, self.memory.region], tensors)
 
-    def address(self, slot: Any) -> Any:
+    def address(self, slot: _SlotNumbers) -> _SlotNumbers:
         return self.memory.region.start + slot * self.slot_bytes
 
     def nbytes(self, moves: Sequence[DeviceBlock]) -> int:

@@ -10,24 +10,38 @@ from vllm_ascend_kv.store.keys import BlockKey
 
 @dataclass(eq=False, slots=True)
 class Entry:
+    """One block in the host tier.
+
+    1. Filling: `HostIndex.hold` has given it a slot, and a save or a fetch is writing that. It cannot be loaded yet.
+    2. Filled: every worker has reported that job. It stays while a request or a job holds it, or it has children.
+    3. Evictable: it has neither holds nor children. Another hold takes it back to 2.
+    4. Forgotten, by eviction, a failed fetch or a reset: its key no longer finds it. Its slot is free once the last
+       hold is released.
+    """
+
     key: BlockKey
     slot: int
-    parent: "Entry | None" = None  # The block before it, which stays as long as this one does.
+    parent: "Entry | None" = None  # The block before it in the prompt, which is not evicted before this one.
     children: int = 0
     holds: int = 0
     filling: bool = True
     pooled: bool = False  # Seen in the pool at some time.
-    label: Any = None  # The owner's, to know the entry by when it is evicted.
+    label: Any = None  # Whatever the `TierListener` keeps here, to name the block in its events.
 
 
 class HostIndex:
-    """Evicts the least recently used entry that nobody holds and that no other entry continues."""
+    """The host tier's entries and free slots. For the scheduler's thread only.
+
+    It evicts the least recently used entry that nobody holds and that has no children, so a prefix goes from its end.
+    """
 
     def __init__(self, capacity: int, on_evict: Callable[[Entry], None] = lambda entry: None) -> None:
         self.capacity = capacity
-        self.held = 0
+        self.held = 0  # The entries that have at least one hold.
         self._entries: dict[BlockKey, Entry] = {}
-        self._by_age: OrderedDict[Entry, None] = OrderedDict()  # Lacks those that eviction has had to pass over.
+        # Candidates for eviction, the oldest first. Eviction drops those that are held or have children; they return
+        # when they are released or lose their last child.
+        self._by_age: OrderedDict[Entry, None] = OrderedDict()
         self._free = list(reversed(range(capacity)))
         self._on_evict = on_evict
 
@@ -50,17 +64,20 @@ class HostIndex:
         if entry.parent is None and parent is not None:
             entry.parent = parent
             parent.children += 1
-        self.held += not entry.holds
+        if not entry.holds:
+            self.held += 1
         entry.holds += 1
         return entry
 
     def hold_again(self, entries: Sequence[Entry]) -> None:
+        """Add a hold to each of these existing entries."""
         for entry in entries:
-            self.held += not entry.holds
+            if not entry.holds:
+                self.held += 1
             entry.holds += 1
 
     def release(self, entries: Sequence[Entry]) -> None:
-        """The first of `entries` becomes the most recently used."""
+        """Drop one hold of each entry. The first of them becomes the most recently used."""
         for entry in reversed(entries):
             entry.holds -= 1
             if entry.holds:
@@ -73,7 +90,7 @@ class HostIndex:
                 self._free_slot(entry)
 
     def forget(self, entry: Entry) -> None:
-        """Nobody finds the entry any more. Its slot is free once nobody holds it."""
+        """Remove the entry's key from the index. Its slot is free once nobody holds it."""
         if self._entries.get(entry.key) is entry:
             del self._entries[entry.key]
             self._by_age.pop(entry, None)

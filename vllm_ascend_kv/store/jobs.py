@@ -27,7 +27,7 @@ class PoolBlock(NamedTuple):
 
 @dataclass(frozen=True)
 class CopyJob:
-    """Between the device and the host tier. It cannot fail."""
+    """Blocks to copy between the device and the host tier: a load or a save. It cannot fail."""
 
     job: int
     moves: list[DeviceBlock]
@@ -36,14 +36,21 @@ class CopyJob:
 
 @dataclass(frozen=True)
 class PoolJob:
-    """Between the host tier and the pool. Any of its items may fail."""
+    """Blocks to move between the host tier and the pool: a fetch or a publish. Any of its items may fail.
+
+    1. The scheduler opens it in the `JobLedger`, which holds its slots, and sends it with a step.
+    2. Each worker's `PoolTransfers` moves that rank's share of the objects, until it is done, fails or runs out of
+       time.
+    3. Each worker sends a `JobReport` with the slots that it did not finish.
+    4. After the last report the ledger releases the slots. A block has failed if it did on any worker.
+    """
 
     job: int
     items: list[PoolBlock]
 
 
 class JobReport(NamedTuple):
-    """Every worker sends one for every job, once it has stopped touching the job's memory."""
+    """A worker's word that it has stopped touching a job's memory. Every worker sends one for every job."""
 
     job: int
     failed_slots: frozenset[int] = frozenset()

@@ -13,11 +13,14 @@ DIGEST_BYTES = 16
 
 
 class BlockKey(NamedTuple):
+    """Names one block of one cache group. The digest covers the request's scope and its tokens up to there."""
+
     group: int
     digest: bytes
 
 
 def canonical(value: object) -> bytes:
+    """JSON in the one spelling that the stored format hashes."""
     return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
@@ -35,7 +38,7 @@ class PrefixKeys:
         self._hashed_tokens = 0
 
     def extend(self, tokens: Sequence[int]) -> None:
-        """`tokens` are all of the request's, and only ever grow."""
+        """Add the keys of newly full blocks. `tokens` are all of the request's, and only ever grow."""
         ends = range((len(self.keys) + 1) * self._block_size + self._lookahead, len(tokens) + 1, self._block_size)
         if not ends:
             return

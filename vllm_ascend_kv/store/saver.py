@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from vllm_ascend_kv.memory.layout import NULL_BLOCK
 from vllm_ascend_kv.metrics import Recorder
@@ -17,12 +17,17 @@ from vllm_ascend_kv.store.tier import HostTierState
 class BlockPins(Protocol):
     """Keeps device blocks from being reused while a save reads them."""
 
-    def pin(self, block_ids: Iterable[int]) -> list[Any]: ...
+    def pin(self, block_ids: Iterable[int]) -> list[object]: ...
 
-    def unpin(self, pins: list[Any]) -> None: ...
+    def unpin(self, pins: list[object]) -> None: ...
 
 
 class Saver:
+    """Turns the blocks that a step fills into save jobs, for the host tier, and publish jobs, for the pool.
+
+    For the scheduler's thread only.
+    """
+
     def __init__(
         self,
         tier: HostTierState,
@@ -35,39 +40,45 @@ class Saver:
         self._options, self._recorder = options, recorder
         self.leaving: set[StoreRequest] = set()  # Preempted or finished while a save reads their blocks.
 
-    def save(self, state: StoreRequest, tokens: int) -> None:
-        """If the tier is full, the rest is tried again in the request's next step."""
-        if state.tables is None:
+    def save(self, store_request: StoreRequest, tokens: int) -> None:
+        """Queue the saves of the full blocks among the first `tokens` tokens.
+
+        If the host tier is full, the rest is tried again in the request's next step.
+        """
+        if store_request.tables is None:
             return
-        kept, shared = self._savable(state, tokens)
-        held, new, moves, published = [], [], [], []
-        for index, (group, table) in enumerate(zip(self._tier.groups, state.tables, strict=True)):
+        host_tokens, pool_tokens = self._savable(store_request, tokens)
+        held: list[Entry] = []  # Kept from eviction until the jobs hold what they need.
+        new: list[Entry] = []
+        moves: list[DeviceBlock] = []
+        published: list[Entry] = []
+        for index, (group, table) in enumerate(zip(self._tier.groups, store_request.tables, strict=True)):
             # vLLM may have given the blocks behind a window to another request.
-            first = max(state.saved[index], group.needed_blocks(state.start).start)
-            if not (positions := range(first, min(kept // group.block_size, len(table)))):
+            first = max(store_request.saved[index], group.needed_blocks(store_request.start).start)
+            if not (positions := range(first, min(host_tokens // group.block_size, len(table)))):
                 continue
-            keys = state.keys(index)
-            if entry := self._tier.index.get(keys[first - 1]) if first else None:
+            keys = store_request.keys(index)
+            entry = self._tier.index.get(keys[first - 1]) if first else None  # The parent of the first new block.
+            if entry:
                 self._tier.index.hold_again([entry])
                 held.append(entry)
             for position in positions:
                 if table[position] != NULL_BLOCK:
                     is_new = not self._tier.index.get(keys[position])
-                    if (entry := self._tier.hold(state, position, keys[position], entry)) is None:
+                    if (entry := self._tier.hold(store_request, position, keys[position], entry)) is None:
                         break
                     held.append(entry)
                     if is_new:
                         new.append(entry)
                         moves.append(DeviceBlock(index, table[position], entry.slot))
-                    if position < shared // group.block_size and (is_new or not entry.filling):
+                    if position < pool_tokens // group.block_size and (is_new or not entry.filling):
                         published.append(entry)
-                state.saved[index] = position + 1
+                store_request.saved[index] = position + 1
         if new:
-            blocks = self._blocks.pin(move.block for move in moves)
-            state.saves += 1
-            self._tier.step.saves.append(
-                CopyJob(self._tier.ledger.open(new, partial(self._saved, state, new, blocks)), moves)
-            )
+            pins = self._blocks.pin(move.block for move in moves)
+            store_request.saves += 1
+            job = self._tier.ledger.open(new, partial(self._saved, store_request, new, pins))
+            self._tier.step.saves.append(CopyJob(job, moves))
         if published and self._catalog:
             own_cuts = self._catalog.own_cuts
             items = [PoolBlock(entry.key, entry.slot, own_cuts(entry.key.group)) for entry in published]
@@ -75,22 +86,29 @@ class Saver:
             self._tier.step.publishes.append(PoolJob(job, items))
         self._tier.index.release(held)
 
-    def _savable(self, state: StoreRequest, tokens: int) -> tuple[int, int]:
+    def _savable(self, store_request: StoreRequest, tokens: int) -> tuple[int, int]:
         """Of the first `tokens` tokens, how many go to the host tier, and how many on to the pool."""
-        options, tokens = self._options, max(0, tokens - state.lookahead) if state.has_keys else 0
-        shared = tokens if options.save_decode_cache else min(tokens, state.request.num_prompt_tokens)
-        shared = shared if options.save else 0
-        return tokens if options.restore else shared, shared if self._catalog else 0
+        options = self._options
+        keyed = max(0, tokens - store_request.lookahead) if store_request.has_keys else 0
+        if not options.save:
+            shared = 0
+        elif options.save_decode_cache:
+            shared = keyed
+        else:
+            shared = min(keyed, store_request.request.num_prompt_tokens)
+        host_tokens = keyed if options.restore else shared
+        pool_tokens = shared if self._catalog else 0
+        return host_tokens, pool_tokens
 
-    def _saved(self, state: StoreRequest, entries: list[Entry], blocks: list[Any], _: set[int]) -> None:
-        self._blocks.unpin(blocks)
+    def _saved(self, store_request: StoreRequest, entries: list[Entry], pins: list[object], _: set[int]) -> None:
+        self._blocks.unpin(pins)
         for entry in entries:
             entry.filling = False
             self._tier.events.filled(entry)
         self._count("saved_tokens_total", entries, "host")
-        state.saves -= 1
-        if not state.saves:
-            self.leaving.discard(state)
+        store_request.saves -= 1
+        if not store_request.saves:
+            self.leaving.discard(store_request)
 
     def _published(self, entries: list[Entry], failed_slots: set[int]) -> None:
         new = [entry for entry in entries if not entry.pooled]
@@ -103,8 +121,9 @@ class Saver:
         blocks = sum(entry.key.group == self._tier.counted_group for entry in entries)
         self._recorder.record(metric, blocks * self._tier.groups[self._tier.counted_group].block_size, path)
 
-    def count_unsaved(self, state: StoreRequest, tokens: int) -> None:
+    def count_unsaved(self, store_request: StoreRequest, tokens: int) -> None:
+        """Count as dropped what a request that stops running should have saved, but has not."""
         block_size = self._tier.groups[self._tier.counted_group].block_size
-        for path, savable in zip(("host", "pool"), self._savable(state, tokens), strict=True):
-            if (blocks := savable // block_size - state.saved[self._tier.counted_group]) > 0:
+        for path, savable in zip(("host", "pool"), self._savable(store_request, tokens), strict=True):
+            if (blocks := savable // block_size - store_request.saved[self._tier.counted_group]) > 0:
                 self._recorder.record("dropped_tokens_total", blocks * block_size, path)

@@ -7,8 +7,8 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
+from vllm_ascend_kv.identity.prompts import PromptRequest
 from vllm_ascend_kv.memory.layout import NULL_BLOCK
 from vllm_ascend_kv.store.index import Entry
 from vllm_ascend_kv.store.jobs import DeviceBlock
@@ -35,11 +35,14 @@ class SwapSpace:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._victims
 
-    def swap_out(self, state: StoreRequest, tables: tuple[list[int], ...], tokens: int) -> bool:
-        """False if the tier has no room for all of the first `tokens` tokens."""
-        index, entries, lacking = self._tier.index, {}, []
+    def swap_out(self, store_request: StoreRequest, tables: tuple[list[int], ...], tokens: int) -> bool:
+        """Keep the KV of the first `tokens` tokens. Return False, and keep none, if the tier has no room for all."""
+        index = self._tier.index
+        entries: dict[tuple[int, int], Entry] = {}
+        lacking: list[tuple[int, int]] = []
         for number, (group, table) in enumerate(zip(self._tier.groups, tables, strict=True)):
-            keys, needed = state.keys(number) if state.has_keys else [], group.needed_blocks(tokens)
+            keys = store_request.keys(number) if store_request.has_keys else []
+            needed = group.needed_blocks(tokens)
             # A window may turn out to end earlier, when drafts are rejected, so whatever vLLM still holds is kept.
             for position in range(needed.start if group.recurrent else 0, min(needed.stop, len(table))):
                 if position < len(keys) and (entry := index.get(keys[position])) and not entry.filling:
@@ -47,8 +50,11 @@ class SwapSpace:
                 elif table[position] != NULL_BLOCK:
                     lacking.append((number, position))
         index.hold_again(list(entries.values()))
+        if len(lacking) > index.capacity - index.held:
+            index.release(list(entries.values()))
+            return False
         moves = []
-        for number, position in lacking if len(lacking) <= index.capacity - index.held else ():
+        for number, position in lacking:
             if (entry := index.hold(BlockKey(number, os.urandom(DIGEST_BYTES)))) is None:
                 break
             index.forget(entry)  # No other request can use it, so its slot is free as soon as it is released.
@@ -57,20 +63,20 @@ class SwapSpace:
         if len(moves) < len(lacking):
             index.release(list(entries.values()))
             return False
-        self._victims[state.request.request_id] = _SwappedOut(tokens, entries)
+        self._victims[store_request.request.request_id] = _SwappedOut(tokens, entries)
         self._tier.step.swap_outs += moves
         return True
 
-    def restorable(self, request: Any, local_hit: int) -> int | None:
+    def restorable(self, request: PromptRequest, local_hit: int) -> int | None:
         """How many tokens the request has once it is swapped in, or None if it cannot be."""
         if (victim := self._victims.get(request.request_id)) is None:
             return None
         tokens = min(victim.tokens, request.num_tokens - 1)
         if tokens != victim.tokens and any(group.recurrent for group in self._tier.groups):
-            return None  # A state cannot step back.
+            return None  # Recurrent state cannot step back to an earlier token.
         return tokens if all(place in victim.entries for place in self._places(local_hit, tokens)) else None
 
-    def entries(self, request: Any, local_hit: int, tokens: int) -> list[tuple[int, Entry]]:
+    def entries(self, request: PromptRequest, local_hit: int, tokens: int) -> list[tuple[int, Entry]]:
         """What to load, each with its position in its group's block table."""
         entries = self._victims[request.request_id].entries
         return [(position, entries[group, position]) for group, position in self._places(local_hit, tokens)]

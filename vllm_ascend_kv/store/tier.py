@@ -1,7 +1,8 @@
 """The host tier as the scheduler sees it: its entries, the jobs on them, and the step that carries new jobs."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
+from vllm_ascend_kv.identity.prompts import PromptRequest
 from vllm_ascend_kv.memory.layout import CacheGroup
 from vllm_ascend_kv.store.index import Entry, HostIndex
 from vllm_ascend_kv.store.keys import BlockKey
@@ -13,30 +14,44 @@ from vllm_ascend_kv.store.step import StepJobs
 class TierListener(Protocol):
     """Hears what enters and leaves the host tier."""
 
-    def describe(self, entry: Entry, request: Any, start: int, stop: int) -> None: ...
+    def describe(self, entry: Entry, request: PromptRequest, start: int, stop: int) -> None:
+        """A new entry will hold the request's tokens from `start` to `stop`."""
 
-    def filled(self, entry: Entry) -> None: ...
+    def filled(self, entry: Entry) -> None:
+        """Every worker has written the entry's slot."""
 
-    def evicted(self, entry: Entry) -> None: ...
+    def evicted(self, entry: Entry) -> None:
+        """The entry has left the index, perhaps without ever having been filled."""
 
 
 class HostTierState:
+    """What the `Fetcher`, the `Saver` and the `SwapSpace` share. For the scheduler's thread only.
+
+    `capacities` has each worker's number of slots. All workers use the same slots, so the smallest counts.
+    """
+
     def __init__(self, groups: list[CacheGroup], capacities: list[int], events: TierListener) -> None:
         self.groups, self.events = groups, events
-        # Metrics count the tokens of one group only.
+        # Every group holds the same tokens, so metrics count one: the first with full attention, if there is any.
         self.counted_group = next((index for index, group in enumerate(groups) if group.reach is None), 0)
         self.index = HostIndex(min(capacities), events.evicted)
         self.ledger = JobLedger(self.index, len(capacities))
         self.step = StepJobs()
 
-    def entries(self, state: StoreRequest, tokens: int) -> list[tuple[int, Entry]]:
-        return [(position, entry) for position, key in state.needed(tokens) if (entry := self.index.get(key))]
+    def entries(self, store_request: StoreRequest, tokens: int) -> list[tuple[int, Entry]]:
+        """Those blocks of a hit of `tokens` tokens that the tier has, each with its position in its block table."""
+        return [(position, entry) for position, key in store_request.needed(tokens) if (entry := self.index.get(key))]
 
-    def hold(self, state: StoreRequest, position: int, key: BlockKey, previous: Entry | None) -> Entry | None:
-        """A window's blocks are of use without the ones before them, so they have no parent."""
+    def hold(self, store_request: StoreRequest, position: int, key: BlockKey, previous: Entry | None) -> Entry | None:
+        """Hold the key's entry, making it if need be, as a child of `previous`. None means that the tier is full.
+
+        A sliding window's blocks are of use without the ones before them, so they get no parent.
+        """
         group, is_new = self.groups[key.group], not self.index.get(key)
         continues = previous is not None and previous.key.group == key.group and group.reach is None
         entry = self.index.hold(key, previous if continues else None)
         if entry and is_new:
-            self.events.describe(entry, state.request, position * group.block_size, (position + 1) * group.block_size)
+            self.events.describe(
+                entry, store_request.request, position * group.block_size, (position + 1) * group.block_size
+            )
         return entry

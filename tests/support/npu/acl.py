@@ -9,6 +9,8 @@ COPY_CALLS = ("aclrtMemcpyAsync", "aclrtMemcpy2dAsync", "aclrtMemcpyBatchAsync")
 
 
 class Acl:
+    """The tests' handle on the stand-in for libascendcl."""
+
     def __init__(self, path):
         self.path = path
         self.library = ctypes.CDLL(str(path))

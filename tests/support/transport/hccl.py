@@ -13,6 +13,8 @@ _initialising = threading.Lock()
 
 
 class Work:
+    """The handle of one send or receive."""
+
     def __init__(self, future):
         self._future = future
 
@@ -26,6 +28,8 @@ class Work:
 
 
 class ProcessGroupHCCL:
+    """A group of two that reports each call which breaks one of HCCL's rules."""
+
     Options = SimpleNamespace
 
     def __init__(self, store, rank, size, options):

@@ -22,6 +22,8 @@ LLMStatusCode = Enum(
 
 
 class LLMException(RuntimeError):
+    """The library's error, with its status code."""
+
     def __init__(self, message, status_code):
         super().__init__(message)
         self.status_code = status_code
@@ -34,6 +36,8 @@ def _require(condition, message, code="LLM_PARAM_INVALID"):
 
 @dataclass(slots=True)
 class LLMConfig:
+    """The settings that an instance starts with."""
+
     device_id: int | None = None
     listen_ip_info: str = ""
     local_comm_res: str | None = None
@@ -48,6 +52,8 @@ class LLMConfig:
 
 @dataclass
 class CacheDesc:
+    """The number, shape and type of a cache's tensors."""
+
     num_tensors: int
     shape: list
     data_type: DataType
@@ -56,12 +62,16 @@ class CacheDesc:
 
 @dataclass
 class BlocksCacheKey:
+    """Names a cache that a cluster has registered."""
+
     cluster_id: int
     model_id: int = 0
 
 
 @dataclass
 class Cache:
+    """The handle of a registered cache."""
+
     blocks: int
     block_bytes: int
     addresses: list
@@ -75,6 +85,8 @@ class Cache:
 
 
 class LLMClusterInfo:
+    """The two ends of a link."""
+
     remote_cluster_id = local = remote = None
 
     def append_local_ip_info(self, ip, port):
@@ -85,6 +97,8 @@ class LLMClusterInfo:
 
 
 class _Link:
+    """A connection to one cluster."""
+
     def __init__(self, connection):
         self.connection, self.busy, self.ruined = connection, threading.Lock(), False
         self.cluster_id, caches = json.loads(connection.greeting)
@@ -92,7 +106,7 @@ class _Link:
 
 
 class LLMDataDist:
-    """Is its own cache manager."""
+    """One instance of the library. It also serves as its own `cache_manager`."""
 
     instance = None
 

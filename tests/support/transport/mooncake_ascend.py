@@ -8,6 +8,8 @@ from tests.support.transport.remote_memory import Connection, Exporter, covers
 
 
 class TransferEngine:
+    """Moves real bytes over a socket, and enforces the Ascend build's rules for registered memory."""
+
     def initialize(self, host, metadata, protocol, device_name):
         torch.npu.require_device("TransferEngine.initialize")
         assert (metadata, protocol, device_name) == ("P2PHANDSHAKE", "ascend", "")

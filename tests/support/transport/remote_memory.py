@@ -63,6 +63,8 @@ def covers(ranges, address, length):
 
 
 class Connection:
+    """Reads ranges of memory from an `Exporter`."""
+
     def __init__(self, host, port, timeout):
         self._socket = socket.create_connection((host, port), timeout)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

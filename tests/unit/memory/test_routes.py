@@ -21,6 +21,8 @@ ORDERS = ("token-major", "head-major", "paged", "paged head-major", "padded", "i
 
 @dataclass(frozen=True)
 class Shape:
+    """How one side lays out and shards its cache."""
+
     order: str = "paged"
     tp: int = 1
     kernel_tokens: int = 4

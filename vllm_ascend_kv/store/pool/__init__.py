@@ -1,1 +1,1 @@
-"""The pool that engines share: the format of its objects, lookups, transfers, and the Mooncake client."""
+"""The pool that engines share: its objects' format, lookups, transfers, the back ends' interface, and Mooncake."""

@@ -15,16 +15,17 @@ from typing import TypeVar
 
 from vllm_ascend_kv.store.jobs import Cuts
 from vllm_ascend_kv.store.keys import BlockKey
-from vllm_ascend_kv.store.pool.mooncake import MooncakePool
+from vllm_ascend_kv.store.pool.backend import PoolBackend
 from vllm_ascend_kv.store.pool.objects import ObjectCatalog
 from vllm_ascend_kv.threads import DaemonExecutor
 
 logger = logging.getLogger("vllm.ascend_kv")
 
 Found = dict[BlockKey, Cuts]
-MAX_WRITER_SHAPES = 4
-MAX_CALL_NAMES = 4096  # A healthy master answers a call in milliseconds, however many lookups wait.
-MAX_SHARE_NAMES = MAX_CALL_NAMES // 4
+MAX_WRITER_SHAPES = 4  # How many ways of cutting the layers into pipeline stages one lookup tries.
+# The names in one call, which a healthy master answers in milliseconds however many lookups wait.
+MAX_CALL_NAMES = 4096
+MAX_SHARE_NAMES = MAX_CALL_NAMES // 4  # One lookup's share of a call.
 
 T = TypeVar("T")
 Search = Generator[list[str], list[bool], T]  # Yields object names, and is sent whether each of them exists.
@@ -32,7 +33,15 @@ Search = Generator[list[str], list[bool], T]  # Yields object names, and is sent
 
 @dataclass
 class Lookup:
-    """One request's search of the pool. Cancelling `answer` ends it."""
+    """One request's search of the pool.
+
+    1. `PoolFinder.start` queues it.
+    2. On the finder's thread, `search` yields `names`. The pool's replies collect in `exists`, over several calls if
+       need be, and are sent back to `search`. This repeats until the search returns.
+    3. `answer` gets the blocks that were found, or an error. The scheduler ends a lookup early by cancelling `answer`.
+
+    `search`, `names` and `exists` belong to the finder's thread, and `held_when_full` to the scheduler's.
+    """
 
     search: Search[Found]
     deadline: float
@@ -44,33 +53,39 @@ class Lookup:
 
 
 class PoolFinder:
-    """Runs lookups, and tells a master that has stopped answering from a queue of our own."""
+    """Runs lookups on a thread of its own. Only the scheduler's thread calls its public methods."""
 
-    def __init__(self, pool: MooncakePool, catalog: ObjectCatalog, seconds: float) -> None:
+    def __init__(self, pool: PoolBackend, catalog: ObjectCatalog, seconds: float) -> None:
         self.pool, self.catalog, self._seconds = pool, catalog, seconds
         self._open: deque[Lookup] = deque()
         self._calls = 0
         self._calling_since: float | None = None
-        self._lane = DaemonExecutor("lookup")
+        self._executor = DaemonExecutor("lookup")
 
     def start(self, groups: Sequence[list[BlockKey]]) -> Lookup:
         """`groups` has the wanted keys of each cache group, in the prompt's order."""
         lookup = Lookup(self._find_all(groups), time.monotonic() + self._seconds, self._calls)
         self._open.append(lookup)
-        self._lane.submit(self._serve)
+        self._executor.submit(self._serve)
         return lookup
 
     def gives_up(self, lookup: Lookup) -> bool:
-        """Whether an unanswered lookup has waited enough. Only a call that is itself late suspends the pool."""
+        """Whether an unanswered lookup has waited enough.
+
+        A lookup may be late only because it queued behind our others. So the pool is suspended only if a single call to
+        the master is late.
+        """
         now, since = time.monotonic(), self._calling_since
         if since is not None and now - since >= self._seconds:
             self.pool.suspend("its master took longer than 'lookup_seconds' to answer")
             return True
-        # A call starts just after its lookup. If the master has been silent since, stay to see that call become late.
+        # If no call has been answered since the lookup began, the master may be frozen. The call started just after the
+        # lookup, so wait past the deadline to see it become late, which suspends the pool.
         is_silent = self._calls == lookup.calls_before
         return now >= lookup.deadline + (self._seconds if is_silent else 0)
 
     def _serve(self) -> None:
+        """Call the pool until no lookup is open, filling each call with shares of the oldest ones."""
         while self._open:
             shares: list[tuple[Lookup, int]] = []
             names: list[str] = []
@@ -89,10 +104,11 @@ class PoolFinder:
                 continue
             for lookup, count in shares:
                 lookup.exists += islice(exists, count)
-            self._open.extendleft([lookup for lookup, _ in reversed(shares) if self._next_names(lookup, 1)])
+            unfinished = [lookup for lookup, _ in reversed(shares) if self._next_names(lookup, 1)]
+            self._open.extendleft(unfinished)  # Back at the front, in their old order.
 
     def _next_names(self, lookup: Lookup, most: int) -> list[str]:
-        """What the lookup must ask next. Nothing means that it has ended."""
+        """Advance the search, and return up to `most` names to ask next. An empty list means that it has ended."""
         try:
             while not lookup.answer.done():
                 if lookup.names is None:
@@ -122,7 +138,10 @@ class PoolFinder:
         return found
 
     def _find(self, keys: list[BlockKey]) -> Search[Found]:
-        """Look for blocks as this engine would write them, then as did the writer of the first one still missing."""
+        """Look for one cache group's blocks, first as cut into objects by this engine's pipeline stages.
+
+        If some are missing, learn how the writer of the first of them cut its layers, and look for the rest that way.
+        """
         found: Found = {}
         tried: list[Cuts] = []
         cuts = self.catalog.own_cuts(keys[0].group) if keys else None
@@ -130,13 +149,19 @@ class PoolFinder:
             tried.append(cuts)
             names = [self.catalog.names(key, cuts) for key in keys]
             exists = iter((yield [name for block in names for name in block]))
-            found |= {key: cuts for key, block in zip(keys, names, strict=True) if all([*islice(exists, len(block))])}
+            for key, block in zip(keys, names, strict=True):
+                replies = list(islice(exists, len(block)))  # In full, or `all` would leave some to the next block.
+                if all(replies):
+                    found[key] = cuts
             keys = [key for key in keys if key not in found]
             cuts = (yield from self._writers_cuts(keys[0])) if keys else None
         return found
 
     def _writers_cuts(self, key: BlockKey) -> Search[Cuts | None]:
-        """Follow the block's first head from the first layer to the last, asking for every run that could come next."""
+        """How the block's writer cut its layers into objects, or None if the pool lacks the block.
+
+        It follows head 0 from the first layer to the last, asking for every range of layers that could come next.
+        """
         all_cuts = []
         for section in self.catalog.sections[key.group]:
             cuts = [0]
@@ -150,7 +175,7 @@ class PoolFinder:
 
     def close(self) -> None:
         self.pool.close()
-        self._lane.close()
+        self._executor.close()
 
 
 def _fail(lookup: Lookup, error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""A client of a Mooncake Store. Its calls block, so they belong on a `Lane`. A fault is a miss, never an error."""
+"""The pool's back end for a Mooncake Store."""
 
 import logging
 import os
@@ -11,19 +11,23 @@ from typing import Any
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.plan import Region
 from vllm_ascend_kv.options.mooncake_json import PEER_TO_PEER, PoolSettings, split_master
+from vllm_ascend_kv.store.pool.backend import FULL, MISSING
 from vllm_ascend_kv.transport.mooncake_engine import prepare_environment, shared_engine
 
 logger = logging.getLogger("vllm.ascend_kv")
 
-FULL, MISSING = -200, -704
 _MASTER_UNREACHABLE = {-900, -901}
 PROBE_SECONDS = 1.0
 RETRY_SECONDS = 1.0
-EVICTION_DELAYS = (0, 0.02, 0.05, 0.1)  # A full pool refuses a put, and only then makes room.
+# A full Mooncake pool refuses a put and only then evicts, so a put is tried after each of these delays.
+EVICTION_DELAYS = (0, 0.02, 0.05, 0.1)
 
 
 def master_answers(address: str) -> bool:
-    """A frozen master's kernel still accepts connections, but only a live master hangs up after we do."""
+    """Whether a live master is at this address.
+
+    Connecting proves nothing, since a frozen master's kernel still accepts. Only a live one hangs up after we do.
+    """
     try:
         with socket.create_connection(split_master(address), PROBE_SECONDS) as connection:
             connection.shutdown(socket.SHUT_WR)
@@ -34,21 +38,27 @@ def master_answers(address: str) -> bool:
 
 
 class MooncakePool:
-    """Without a `device` it can only look keys up, and opens no port. With one, it moves bytes within `buffers`."""
+    """A `PoolBackend` over Mooncake's store client, with that protocol's rules for threads.
+
+    Without a `device` it can only look names up, and opens no port. With one, it moves bytes to and from `buffers`.
+    While it is suspended, a thread of its own tries to reach the master again.
+    """
 
     def __init__(
         self, settings: PoolSettings, host: str, device: Device | None = None, buffers: Sequence[Region] = ()
     ) -> None:
         prepare_environment()
-        # `setup` holds the GIL, by default for 90 s if the master dies just after our probe.
+        # Mooncake's `setup` holds the GIL, by default for 90 s if the master dies just after `master_answers`.
         os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "1")
         os.environ.setdefault("MC_RPC_TIMEOUT_MS", "3000")
         try:
             from mooncake import store
         except ImportError as error:
             raise RuntimeError(f"the pool needs Mooncake and libibverbs1: {error}") from error
-        self._library, self._settings, self._host, self._device, self._buffers = store, settings, host, device, buffers
-        self._engine = None
+        self._library = store
+        self._settings, self._host = settings, host
+        self._device, self._buffers = device, buffers
+        self._engine = None  # The process's shared engine, unless the settings make the client start its own.
         own_protocol = device is not None and device.kind == "cpu" and settings.protocol not in ("", "tcp", "ascend")
         if device is not None and settings.metadata_server == PEER_TO_PEER and not own_protocol:
             self._engine = shared_engine(host, device)
@@ -59,7 +69,7 @@ class MooncakePool:
         self._placement = store.ReplicateConfig()
         self._closed = threading.Event()
         self._lock = threading.Lock()
-        self.client: Any = None
+        self.client: Any = None  # A MooncakeDistributedStore, which has no stubs.
         self.available = False
 
     def open(self) -> None:
@@ -88,7 +98,7 @@ class MooncakePool:
             seconds = RETRY_SECONDS
 
     def connect(self) -> bool:
-        """Once a client exists, Mooncake itself rejoins a restarted master."""
+        """Whether the master answers and a client exists. A client rejoins a restarted master by itself."""
         if not master_answers(self._settings.master_server_address):
             return False
         self.client = self.client or self._new_client()
@@ -96,24 +106,22 @@ class MooncakePool:
 
     def _new_client(self) -> Any:
         settings, client = self._settings, self._library.MooncakeDistributedStore()
-        extra: dict[str, Any] = {} if settings.tenant_id == "default" else {"tenant_id": settings.tenant_id}
+        extra: dict[str, object] = {} if settings.tenant_id == "default" else {"tenant_id": settings.tenant_id}
         if self._device is None:
             arguments = self._host, PEER_TO_PEER, 0, 0, "rpc_only", ""
         else:
             name, protocol = self._host, settings.protocol or "tcp"
             if self._engine:
-                name, protocol, extra["engine"] = (
-                    self._engine.name,
-                    self._engine.protocol,
-                    self._engine.raw.get_engine(),
-                )
+                name, protocol = self._engine.name, self._engine.protocol
+                extra["engine"] = self._engine.raw.get_engine()
             if settings.enable_ssd_offload and settings.global_segment_size:
                 extra.update(enable_ssd_offload=True, ssd_offload_path=self._ssd_folder)
             sizes = int(settings.global_segment_size), int(settings.local_buffer_size)
             arguments = name, settings.metadata_server, *sizes, protocol, settings.device_name
         status = client.setup(*arguments, settings.master_server_address, **extra)
-        for buffer in () if self._engine else self._buffers:
-            status = status or client.register_buffer(buffer.start, buffer.size)
+        if not self._engine:  # The shared engine has the buffers already.
+            for buffer in self._buffers:
+                status = status or client.register_buffer(buffer.start, buffer.size)
         if status:
             logger.warning("Mooncake's store client did not start (status %d)", status)
             return None
@@ -122,7 +130,7 @@ class MooncakePool:
         return client
 
     def exist(self, names: list[str]) -> list[bool]:
-        """This also counts as a use of the objects, and keeps them from eviction for ten seconds."""
+        """Mooncake counts this as a use of the objects, and keeps them from eviction for ten seconds."""
         return [status == 1 for status in self._call("batch_is_exist", names)]
 
     def get(self, names: list[str], addresses: list[int], sizes: list[int]) -> list[int]:
@@ -136,8 +144,13 @@ class MooncakePool:
             if not (unplaced := [index for index, status in enumerate(statuses) if status == FULL]):
                 break
             time.sleep(delay)
-            batch = [(names[index], [addresses[index]], [sizes[index]]) for index in unplaced]
-            results = self._call("batch_put_from_multi_buffers", *map(list, zip(*batch, strict=True)), self._placement)
+            results = self._call(
+                "batch_put_from_multi_buffers",
+                [names[index] for index in unplaced],
+                [[addresses[index]] for index in unplaced],
+                [[sizes[index]] for index in unplaced],
+                self._placement,
+            )
             for index, status in zip(unplaced, results, strict=True):
                 statuses[index] = status
         return statuses
@@ -146,7 +159,8 @@ class MooncakePool:
         """Store a small object that is never evicted."""
         assert self._device and self._engine
         buffer, placement = self._device.allocate_host(len(value)), self._library.ReplicateConfig()
-        buffer.tensor.numpy().data[:], placement.with_hard_pin = value, True
+        buffer.tensor.numpy().data[:] = value
+        placement.with_hard_pin = True
         self._engine.register([buffer.region])
         self.client.put_from(name, buffer.region.start, len(value), placement)
         self._engine.unregister([buffer.region])
@@ -159,14 +173,18 @@ class MooncakePool:
         if self.available:
             self.client.remove(name, True)
 
-    def _call(self, method: str, names: list[str], *arguments: Any) -> list[int]:
+    def _call(self, method: str, names: list[str], *arguments: object) -> list[int]:
+        """Make one of the client's batched calls. Without a status for every name, all count as unreachable."""
         statuses = getattr(self.client, method)(names, *arguments) if names and self.available else []
         if not _MASTER_UNREACHABLE.isdisjoint(statuses):
             self.suspend("its master does not answer")
         return statuses if len(statuses) == len(names) else [min(_MASTER_UNREACHABLE)] * len(names)
 
     def close(self) -> None:
-        """Mooncake crashes if a client is closed during a call, so ours ends with its last reference instead."""
+        """Drop the client without closing it, since Mooncake crashes if a client is closed during a call.
+
+        It ends with its last reference instead.
+        """
         with self._lock:
             self.available = False
         self._closed.set()

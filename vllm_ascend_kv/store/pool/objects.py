@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from urllib.parse import quote
 
-import numpy as np
 import xxhash
 
 from vllm_ascend_kv.memory.layout import CacheGroup, Layer, Layout
-from vllm_ascend_kv.memory.plan import Plan, Repeat, strided_plan
+from vllm_ascend_kv.memory.plan import Plan, Repeat, concatenated, strided_plan
 from vllm_ascend_kv.store.host import SlotPart
 from vllm_ascend_kv.store.jobs import Cuts
 from vllm_ascend_kv.store.keys import BlockKey, canonical
@@ -49,7 +48,10 @@ class Section:
 
 
 class ObjectCatalog:
-    """Names the objects of one engine. `layouts` has each rank's, in the order of the pipeline."""
+    """Names the objects of one engine. It never changes, so any thread may use it.
+
+    `layouts` has each rank's, in the order of the pipeline.
+    """
 
     def __init__(self, fingerprint: Mapping[str, str], layouts: Sequence[Layout]) -> None:
         members: dict[tuple[int, int], dict[str, Layer]] = defaultdict(dict)
@@ -74,6 +76,7 @@ class ObjectCatalog:
 
 
 def in_model_order(name: str) -> list[str]:
+    """A sort key for layer names that puts layer 2 before layer 10."""
     return [part.zfill(9) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
@@ -98,9 +101,9 @@ def _section(
 
 
 def packing(section: Section, first: int, stop: int, parts: Mapping[str, Sequence[SlotPart]], head: int) -> list[Plan]:
-    """From a slot at address 0 to the object of layers `first` to `stop` at address 0. `head` counts from this rank's.
+    """The plans that copy one head from a slot at address 0 to the object of layers `first` to `stop` at address 0.
 
-    Layers that are not in `parts` are left out.
+    `head` counts from this rank's first. Layers that are not in `parts` are left out.
     """
     alike: dict[tuple[int, tuple[Repeat, ...]], list[Plan]] = defaultdict(list)
     for position in range(first, stop):
@@ -116,8 +119,4 @@ def packing(section: Section, first: int, stop: int, parts: Mapping[str, Sequenc
             plan = strided_plan(part.offset + head * heads.stride, target, part.width, repeats)
             alike[int(plan.length[0]), plan.repeats].append(plan)
             target += plan.nbytes
-    joined = []
-    for (_, repeats_in_common), plans in alike.items():
-        source, targets, length = np.hstack([(plan.source, plan.target, plan.length) for plan in plans])
-        joined.append(Plan(source, targets, length, repeats_in_common).merged())
-    return joined
+    return [concatenated(plans).merged() for plans in alike.values()]

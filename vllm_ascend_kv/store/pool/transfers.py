@@ -1,6 +1,7 @@
 """Moves one worker's share of blocks between the host tier and the pool.
 
-Mooncake only ever sees staging buffers. So a job can be given up at any time, however long the pool then takes.
+The back end only ever sees staging buffers, never a slot. So a job can be given up and its slots reused at any time,
+however long the pool then takes.
 """
 
 import logging
@@ -15,47 +16,75 @@ from typing import NamedTuple
 
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Buffer, Device
-from vllm_ascend_kv.memory.layout import Layout
+from vllm_ascend_kv.memory.layout import CACHE_LINE, Layout
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.metrics import Recorder
 from vllm_ascend_kv.options.mooncake_json import PoolSettings
 from vllm_ascend_kv.store.host import HostTier
 from vllm_ascend_kv.store.jobs import JobReport, PoolBlock, PoolJob
-from vllm_ascend_kv.store.pool.mooncake import FULL, MISSING, MooncakePool
+from vllm_ascend_kv.store.pool.backend import FULL, MISSING, PoolBackend
+from vllm_ascend_kv.store.pool.mooncake import MooncakePool
 from vllm_ascend_kv.store.pool.objects import CHECKSUM_BYTES, ObjectCatalog, Section, checksum, packing
 from vllm_ascend_kv.threads import DaemonExecutor
 
 logger = logging.getLogger("vllm.ascend_kv")
 
-STAGING_BYTES = 33 << 20  # For each thread. A power of two of KV fits with its checksums.
+STAGING_BYTES = 33 << 20  # Each thread's buffer: 32 MiB of KV, and room for its checksums.
 FETCH_THREADS = 2  # One verifies while the other receives.
 MAX_BATCH_OBJECTS = 256
 PUBLISH_SECONDS = 10.0
-REST_SECONDS = 10.0  # How long the master takes to notice that a segment's owner is gone.
+# The pause after a stalled transfer: as long as the master takes to notice that a segment's owner is gone.
+REST_SECONDS = 10.0
 
 
-class _Object(NamedTuple):
+class _PoolObject(NamedTuple):
+    """One object to fetch or publish, with the plans that pack it from its slot. `size` includes the checksum."""
+
     name: str
     size: int
     slot: int
     packing: list[Plan]
 
 
+class _RankShare(NamedTuple):
+    """This rank's part in the objects of one range of layers."""
+
+    replica: int  # Which of the ranks that hold the same heads this one is.
+    replicas: int
+    packings: dict[int, list[Plan]]  # For each of its heads, counted over all ranks.
+
+
 class _JobProgress:
-    """One job's state. Its slots are touched only under `lock`, and not once it is `over`."""
+    """How far one worker has come with a `PoolJob`.
+
+    1. Queued: it has one task, and every slot is `pending`.
+    2. Running: that task lists the objects. A publish writes them itself; a fetch adds a task for each batch.
+    3. Failing: an object has failed, so tasks that have not begun are skipped.
+    4. Over: no task is left, the deadline has passed, or the pool is suspended. The model thread reports the slots that
+       are still pending as failed. A publish that finds too long a backlog starts here.
+
+    Tasks touch the job's slots only under `lock`, and not once it is `over`, so one that is still inside a call to the
+    pool does no harm.
+    """
 
     def __init__(self, transfer: PoolJob, catalog: ObjectCatalog, seconds: float, is_fetch: bool) -> None:
         self.transfer, self.catalog, self.is_fetch = transfer, catalog, is_fetch
         self.lock = threading.RLock()
         self.over = False
-        self.failing = False  # What follows a gap in a prefix is of no use, so no more of it is started.
+        self.failing = False  # The blocks after a gap in a prefix are of no use, so no more of the job is started.
         self.started = time.monotonic()
         self.deadline = self.started + seconds
         self.pending: dict[int, int] = {item.slot: 1 for item in transfer.items}  # Each slot's unfinished objects.
-        self.tasks = 1
+        self.tasks = 1  # Queued or running.
 
 
 class PoolTransfers:
+    """Runs one worker's pool jobs, on `FETCH_THREADS` threads that fetch and one that publishes.
+
+    Only the model thread calls its public methods. `on_progress` is called on those other threads, when a job's last
+    task ends.
+    """
+
     def __init__(
         self,
         settings: PoolSettings,
@@ -69,23 +98,25 @@ class PoolTransfers:
         on_progress: Callable[[], None],
     ) -> None:
         """`rank` is this worker's tensor-parallel rank and their number."""
-        self.catalog: ObjectCatalog  # It takes every rank's layout, so it comes with a step. New weights bring another.
+        # The worker sets this from a step, since only the scheduler has every rank's layout. New weights bring another.
+        self.catalog: ObjectCatalog
         self._layers = {layer.name: layer for layer in layout.layers}
         self._host, self._rank, self._fetch_seconds = host, rank, fetch_seconds
         self._recorder, self._on_progress = recorder, on_progress
         self._jobs: list[_JobProgress] = []
-        self._last_moved = 0.0
+        self._last_progress = 0.0
         self._receiving = threading.Lock()  # Mooncake spins while it waits, so two reads at once are slower than one.
         self._share = cache(self._share_of)
 
         size = max(STAGING_BYTES, 2 * host.slot_bytes)
-        self._publish_buffer, *fetch_buffers = buffers = [device.allocate_host(size) for _ in range(1 + FETCH_THREADS)]
+        buffers = [device.allocate_host(size) for _ in range(1 + FETCH_THREADS)]
+        self._publish_buffer = buffers[0]
         self._fetch_buffers: queue.SimpleQueue[Buffer] = queue.SimpleQueue()
-        for buffer in fetch_buffers:
+        for buffer in buffers[1:]:
             self._fetch_buffers.put(buffer)
         self._staging_bytes = size
         self._copier = Copier(device, [host.memory.region, *(buffer.region for buffer in buffers)])
-        self.pool = MooncakePool(settings, address, device, [buffer.region for buffer in buffers])
+        self.pool: PoolBackend = MooncakePool(settings, address, device, [buffer.region for buffer in buffers])
         self._fetching = DaemonExecutor("fetch", FETCH_THREADS, device.enter_thread)
         self._publishing = DaemonExecutor("publish", 1, device.enter_thread)
 
@@ -109,11 +140,13 @@ class PoolTransfers:
         return any(job.is_fetch for job in self._jobs)
 
     def take_reports(self) -> list[JobReport]:
+        """End and report the jobs that are over. One whose slots are being copied is left for the next call."""
         reports, now = [], time.monotonic()
         for job in list(self._jobs):
             ends = job.over or not job.tasks or now > job.deadline or not self.pool.available
             if ends and job.lock.acquire(blocking=False):
-                job.over, failed = True, frozenset(slot for slot, objects in job.pending.items() if objects)
+                job.over = True
+                failed = frozenset(slot for slot, objects in job.pending.items() if objects)
                 job.lock.release()
                 self._jobs.remove(job)
                 reports.append(JobReport(job.transfer.job, failed))
@@ -121,7 +154,7 @@ class PoolTransfers:
                     self._recorder.record("transfer_seconds", now - job.started, "pool")
                 if failed and now > job.deadline and job.tasks:
                     self._recorder.record("failures_total", 1, "pool_timeout")
-                    if self._last_moved < job.started:
+                    if self._last_progress < job.started:
                         self.pool.suspend("a transfer made no progress", REST_SECONDS)
         return reports
 
@@ -132,7 +165,7 @@ class PoolTransfers:
         self._publishing.close()
         self.pool.close()
 
-    def _submit(self, lane: DaemonExecutor, job: _JobProgress, task: Callable[[], None]) -> None:
+    def _submit(self, executor: DaemonExecutor, job: _JobProgress, task: Callable[[], None]) -> None:
         def run() -> None:
             try:
                 if not job.over and not job.failing:
@@ -143,9 +176,9 @@ class PoolTransfers:
                 if not job.tasks:
                     self._on_progress()
 
-        lane.submit(run)
+        executor.submit(run)
 
-    # The lanes' work.
+    # The work of the fetch and publish threads.
 
     def _start_fetch(self, job: _JobProgress) -> None:
         for batch in self._batches(self._plan(job, writing=False)):
@@ -153,125 +186,138 @@ class PoolTransfers:
                 job.tasks += 1
             self._submit(self._fetching, job, partial(self._fetch, job, batch))
 
-    def _fetch(self, job: _JobProgress, batch: list[_Object]) -> None:
+    def _fetch(self, job: _JobProgress, batch: list[_PoolObject]) -> None:
         buffer = self._fetch_buffers.get()
         try:
             placed = list(_placed(batch, buffer))
             with self._receiving:
                 statuses = self.pool.get(*_columns(placed))
-            for (thing, address, data), status in zip(placed, statuses, strict=True):
+            for (obj, address, data), status in zip(placed, statuses, strict=True):
                 if status == MISSING:
                     return self._fail(job, "pool_evicted")
                 if status < 0:
-                    self._remove_wrong_sizes(each for each, its in zip(batch, statuses, strict=True) if its < 0)
+                    unread = (other for other, result in zip(batch, statuses, strict=True) if result < 0)
+                    self._remove_wrong_sizes(unread)
                     return self._fail(job, "pool_read")
                 with job.lock:
                     if job.over:
                         return None
-                    slot = self._host.address(thing.slot)
-                    self._copier.copy([plan.shifted(slot, address).reversed() for plan in thing.packing])
-                # Checked after the copy, since an earlier read that failed may still be writing to this buffer.
-                if status != thing.size or checksum(thing.name, data[:-CHECKSUM_BYTES]) != data[-CHECKSUM_BYTES:]:
-                    logger.warning("Removing %s from the KV pool: its checksum is wrong", thing.name)
-                    self.pool.remove(thing.name)
+                    slot = self._host.address(obj.slot)
+                    self._copier.copy([plan.shifted(slot, address).reversed() for plan in obj.packing])
+                # The checksum is taken after the copy, because an earlier read that failed may still be writing to this
+                # buffer.
+                if status != obj.size or checksum(obj.name, data[:-CHECKSUM_BYTES]) != data[-CHECKSUM_BYTES:]:
+                    logger.warning("Removing %s from the KV pool: its checksum is wrong", obj.name)
+                    self.pool.remove(obj.name)
                     return self._fail(job, "pool_checksum")
                 with job.lock:
-                    job.pending[thing.slot] -= 1
-                self._last_moved = time.monotonic()
-                self._recorder.record("bytes_total", thing.size - CHECKSUM_BYTES, "pool")
+                    job.pending[obj.slot] -= 1
+                self._last_progress = time.monotonic()
+                self._recorder.record("bytes_total", obj.size - CHECKSUM_BYTES, "pool")
         finally:
             self._fetch_buffers.put(buffer)
 
-    def _remove_wrong_sizes(self, unread: Iterable[_Object]) -> None:
-        """Mooncake refuses to read such an object, and while it exists no engine writes a good one."""
-        for thing in unread:
-            if 0 <= (size := self.pool.size(thing.name)) != thing.size:
-                logger.warning("Removing %s from the KV pool: it has %d bytes, not %d", thing.name, size, thing.size)
-                self.pool.remove(thing.name)
+    def _remove_wrong_sizes(self, unread: Iterable[_PoolObject]) -> None:
+        """Remove those of the objects whose length is wrong.
+
+        Mooncake refuses to read such an object, and while it exists no engine writes a good one.
+        """
+        for obj in unread:
+            size = self.pool.size(obj.name)
+            if size >= 0 and size != obj.size:
+                logger.warning("Removing %s from the KV pool: it has %d bytes, not %d", obj.name, size, obj.size)
+                self.pool.remove(obj.name)
 
     def _publish(self, job: _JobProgress, saves: list[Future[None]]) -> None:
         for save in saves:
             save.result()
         objects = self._plan(job, writing=True)
         lacking = []
-        for thing, exists in zip(objects, self.pool.exist([thing.name for thing in objects]), strict=True):
+        for obj, exists in zip(objects, self.pool.exist([obj.name for obj in objects]), strict=True):
             if exists:
-                job.pending[thing.slot] -= 1
+                job.pending[obj.slot] -= 1
             else:
-                lacking.append(thing)
+                lacking.append(obj)
         for batch in self._batches(lacking):
             placed = list(_placed(batch, self._publish_buffer))
-            for thing, address, data in placed:
+            for obj, address, data in placed:
                 with job.lock:
                     if job.over:
                         return None
-                    self._copier.copy([plan.shifted(self._host.address(thing.slot), address) for plan in thing.packing])
-                data[-CHECKSUM_BYTES:] = checksum(thing.name, data[:-CHECKSUM_BYTES])
-            for thing, status in zip(batch, self.pool.put(*_columns(placed)), strict=True):
+                    self._copier.copy([plan.shifted(self._host.address(obj.slot), address) for plan in obj.packing])
+                data[-CHECKSUM_BYTES:] = checksum(obj.name, data[:-CHECKSUM_BYTES])
+            for obj, status in zip(batch, self.pool.put(*_columns(placed)), strict=True):
                 if status:
                     return self._fail(job, "pool_full" if status == FULL else "pool_write")
-                job.pending[thing.slot] -= 1
-                self._last_moved = time.monotonic()
-                self._recorder.record("pool_written_bytes_total", thing.size - CHECKSUM_BYTES)
+                job.pending[obj.slot] -= 1
+                self._last_progress = time.monotonic()
+                self._recorder.record("pool_written_bytes_total", obj.size - CHECKSUM_BYTES)
 
     def _fail(self, job: _JobProgress, cause: str) -> None:
         self._recorder.record("failures_total", 1, cause)
         job.failing = True
 
-    def _plan(self, job: _JobProgress, writing: bool) -> list[_Object]:
+    def _plan(self, job: _JobProgress, writing: bool) -> list[_PoolObject]:
         by_slot = {item.slot: list(self._objects(job.catalog, item, writing)) for item in job.transfer.items}
         with job.lock:
             job.pending = {slot: len(objects) for slot, objects in by_slot.items()}
-        return [thing for objects in by_slot.values() for thing in objects]
+        return [obj for objects in by_slot.values() for obj in objects]
 
-    def _objects(self, catalog: ObjectCatalog, item: PoolBlock, writing: bool) -> Iterator[_Object]:
+    def _objects(self, catalog: ObjectCatalog, item: PoolBlock, writing: bool) -> Iterator[_PoolObject]:
         for index, (section, cuts) in enumerate(zip(catalog.sections[item.key.group], item.cuts, strict=True)):
             for first, stop in pairwise(cuts):
                 size = section.offsets[stop] - section.offsets[first] + CHECKSUM_BYTES
-                replica, replicas, heads = self._share(item.key.group, index, first, stop)
-                if not writing or item.key.digest[0] % replicas == replica:
-                    for head, plans in heads.items():
-                        yield _Object(section.name(item.key, head, first, stop), size, item.slot, plans)
+                share = self._share(item.key.group, index, first, stop)
+                # Of the ranks that hold the same heads, all read an object, and the key picks the one that writes it.
+                if not writing or item.key.digest[0] % share.replicas == share.replica:
+                    for head, plans in share.packings.items():
+                        yield _PoolObject(section.name(item.key, head, first, stop), size, item.slot, plans)
 
-    def _share_of(self, group: int, index: int, first: int, stop: int) -> tuple[int, int, dict[int, list[Plan]]]:
-        """Which of how many ranks with the same heads this one is, and how it packs each of its heads."""
+    def _share_of(self, group: int, index: int, first: int, stop: int) -> _RankShare:
+        """This rank's share of the layers `first` to `stop`, in the section numbered `index` of a cache group."""
         section: Section = self.catalog.sections[group][index]
         layer = next((self._layers[name] for name in section.layers[first:stop] if name in self._layers), None)
         if layer is None:
-            return 0, 1, {}
+            return _RankShare(0, 1, {})
         rank, ranks = self._rank
         replicas, heads = ranks // layer.shards, section.heads // layer.shards
         plans = {
             layer.shard * heads + head: packing(section, first, stop, self._host.parts, head) for head in range(heads)
         }
-        return rank % replicas, replicas, plans
+        return _RankShare(rank % replicas, replicas, plans)
 
-    def _batches(self, objects: Sequence[_Object]) -> Iterator[list[_Object]]:
-        batch: list[_Object] = []
+    def _batches(self, objects: Sequence[_PoolObject]) -> Iterator[list[_PoolObject]]:
+        """Group the objects, in order, into batches that fit a staging buffer. Stop at one that fits none."""
+        batch: list[_PoolObject] = []
         room = self._staging_bytes
-        for thing in objects:
-            if batch and (_padded(thing.size) > room or len(batch) == MAX_BATCH_OBJECTS):
+        for obj in objects:
+            if batch and (_padded(obj.size) > room or len(batch) == MAX_BATCH_OBJECTS):
                 yield batch
                 batch, room = [], self._staging_bytes
-            if thing.size > room:  # Only an engine with far fewer pipeline stages can have written it.
+            if obj.size > room:  # Only an engine with far fewer pipeline stages can have written it.
                 self._recorder.record("failures_total", 1, "pool_read")
                 return
-            batch.append(thing)
-            room -= _padded(thing.size)
+            batch.append(obj)
+            room -= _padded(obj.size)
         if batch:
             yield batch
 
 
 def _padded(size: int) -> int:
-    return -(-size // 64) * 64
+    return -(-size // CACHE_LINE) * CACHE_LINE
 
 
-def _placed(batch: list[_Object], buffer: Buffer) -> Iterator[tuple[_Object, int, memoryview]]:
+def _placed(batch: list[_PoolObject], buffer: Buffer) -> Iterator[tuple[_PoolObject, int, memoryview]]:
+    """Each object with its address in the staging buffer, and a view of its bytes there."""
     memory, offset = buffer.tensor.numpy().data, 0
-    for thing in batch:
-        yield thing, buffer.region.start + offset, memory[offset : offset + thing.size]
-        offset += _padded(thing.size)
+    for obj in batch:
+        yield obj, buffer.region.start + offset, memory[offset : offset + obj.size]
+        offset += _padded(obj.size)
 
 
-def _columns(placed: list[tuple[_Object, int, memoryview]]) -> tuple[list[str], list[int], list[int]]:
-    return [row[0].name for row in placed], [row[1] for row in placed], [row[0].size for row in placed]
+def _columns(placed: list[tuple[_PoolObject, int, memoryview]]) -> tuple[list[str], list[int], list[int]]:
+    """The names, addresses and sizes, as the back end takes them."""
+    names = [obj.name for obj, _, _ in placed]
+    addresses = [address for _, address, _ in placed]
+    sizes = [obj.size for obj, _, _ in placed]
+    return names, addresses, sizes
