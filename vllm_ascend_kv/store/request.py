@@ -12,7 +12,7 @@ from vllm_ascend_kv.store.keys import BlockKey, PrefixKeys
 from vllm_ascend_kv.store.pool.lookup import Lookup
 
 
-class ScheduledRequest(PromptRequest, Protocol):
+class EngineRequest(PromptRequest, Protocol):
     """vLLM's `Request`, with the two fields of its progress that the store's scheduler reads."""
 
     @property
@@ -35,7 +35,7 @@ class StoreRequest:
 
     def __init__(
         self,
-        request: ScheduledRequest,
+        request: EngineRequest,
         groups: Sequence[CacheGroup],
         lookahead: int,
         loadable: Callable[[int], int] = int,
