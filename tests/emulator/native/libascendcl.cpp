@@ -34,6 +34,7 @@ struct Runtime {
   std::map<uintptr_t, size_t> pinned;
   std::map<std::string, int> calls;
   std::map<std::string, Fault> faults;
+  int tasks = 0;
   std::string violations;
 };
 
@@ -138,6 +139,7 @@ aclError aclrtMemcpyAsync(void* target, size_t room, const void* source, size_t 
   REQUIRE(find(stream) && length > 0 && length <= room);
   REQUIRE(matches(kind, {target, source, length}));
   find(stream)->push_back({target, source, length});
+  ++runtime.tasks;
   return ACL_SUCCESS;
 }
 
@@ -148,6 +150,7 @@ aclError aclrtMemcpy2dAsync(void* target, size_t target_pitch, const void* sourc
   REQUIRE(find(stream));
   REQUIRE(width > 0 && width <= 5000000 && width <= source_pitch && width <= target_pitch);
   REQUIRE(height > 0 && height <= 5242880);
+  runtime.tasks += kind == ACL_MEMCPY_DEVICE_TO_DEVICE ? static_cast<int>(height) : 1;  // CANN loops over rows.
   for (size_t row = 0; row < height; ++row) {
     const Copy copy{static_cast<char*>(target) + row * target_pitch,
                     static_cast<const char*>(source) + row * source_pitch, width};
@@ -177,6 +180,7 @@ aclError aclrtMemcpyBatchAsync(void** targets, size_t* rooms, void** sources, si
     find(stream)->push_back(copy);
   }
   *failed_index = SIZE_MAX;
+  runtime.tasks += static_cast<int>(count);  // On A2 and A3 a batch is only a loop of copies.
   return ACL_SUCCESS;
 }
 #endif
@@ -184,6 +188,11 @@ aclError aclrtMemcpyBatchAsync(void** targets, size_t* rooms, void** sources, si
 int standInCalls(const char* call) {
   const std::lock_guard lock(runtime.mutex);
   return runtime.calls[call];
+}
+
+int standInTasks() {
+  const std::lock_guard lock(runtime.mutex);
+  return runtime.tasks;
 }
 
 void standInFail(const char* call, int successes, int code) {

@@ -3,6 +3,7 @@
 
 extern "C" {
 int standInCalls(const char* call);
+int standInTasks();                                           // What the copies so far have cost the device.
 void standInFail(const char* call, int successes, int code);  // Once, after so many successes.
 int standInQueued();                                          // Copies that have not landed.
 void standInViolate(const char* rule);                        // For the rules that torch_npu enforces.

@@ -19,6 +19,9 @@ class Acl:
     def calls(self, *names):
         return sum(self.library.standInCalls(name.encode()) for name in names)
 
+    def tasks(self):
+        return self.library.standInTasks()
+
     def fail(self, call, code, after=0):
         self.library.standInFail(call.encode(), after, code)
 
