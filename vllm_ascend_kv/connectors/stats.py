@@ -1,8 +1,10 @@
 """Carries a recorder's samples through vLLM to its /metrics and its log line."""
 
+from __future__ import annotations
+
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import Counter, Gauge, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
@@ -10,23 +12,29 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 from vllm_ascend_kv.engine_info import INFO_METRIC, EngineInfo
 from vllm_ascend_kv.metrics import METRICS, PREFIX, SECONDS_BUCKETS, Samples, merge
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
 _KINDS: dict[str, tuple[type, dict[str, Any]]] = {
     "counter": (Counter, {}),
     "gauge": (Gauge, {"multiprocess_mode": "mostrecent"}),
     "histogram": (Histogram, {"buckets": SECONDS_BUCKETS}),
 }
-# Our connectors share their metrics, and a `MultiConnector` can hold two of them.
+# Prometheus metrics by name. They are made once, since a `MultiConnector` can hold two of our connectors.
 _families: dict[str, Any] = {}
 
 
 @dataclass
 class ConnectorStats(KVConnectorStats):
+    """A recorder's samples, in the form in which vLLM merges them and carries them to the API server."""
+
     data: Samples
 
     def reset(self) -> None:
         self.data = {}
 
-    def aggregate(self, other: "ConnectorStats") -> "ConnectorStats":
+    def aggregate(self, other: ConnectorStats) -> ConnectorStats:
         # A copy, because vLLM gives the same dictionary to the log line and to Prometheus.
         self.data = merge(dict(self.data), other.data)
         return self
@@ -46,10 +54,10 @@ class PromMetrics(KVConnectorPromMetrics):
 
     def __init__(
         self,
-        vllm_config: Any,
+        vllm_config: VllmConfig,
         metric_types: dict[type, type],
         labelnames: list[str],
-        labelvalues: dict[int, list[Any]],
+        labelvalues: dict[int, list[object]],
         info: EngineInfo,
     ) -> None:
         super().__init__(vllm_config, metric_types, labelnames, labelvalues)
@@ -73,7 +81,7 @@ class PromMetrics(KVConnectorPromMetrics):
     def observe(self, transfer_stats_data: Samples, engine_idx: int = 0) -> None:
         try:
             self._observe(transfer_stats_data, engine_idx)
-        except Exception:  # vLLM would end every request and the API server.
+        except Exception:  # If it reached vLLM, that would end every request and the API server.
             logging.getLogger("vllm.ascend_kv").exception("KV metrics could not be exported")
 
     def _observe(self, samples: Samples, engine_idx: int) -> None:

@@ -24,11 +24,11 @@ class AdapterContent(NamedTuple):
     """What was read from an adapter's files."""
 
     digest: str  # The same for any name, path, order of tensors and formatting of the JSON.
-    first_release_digest: str  # What the first release put into pool keys, beside the name.
+    first_release_digest: str  # What our first release put into pool keys, beside the name.
 
 
 def adapter_files(folder: Path) -> AdapterFiles | None:
-    """Reads no content, so it can be asked for every request. None if the folder holds no adapter."""
+    """The adapter's files, or None if the folder holds none. It reads no content, so every request can call it."""
     try:
         weights = next(folder / name for name in _WEIGHT_FILES if (folder / name).is_file())
         stats = [weights.stat(), (folder / CONFIG_FILE).stat()]
@@ -39,7 +39,7 @@ def adapter_files(folder: Path) -> AdapterFiles | None:
 
 
 def read_adapter(files: AdapterFiles) -> AdapterContent | None:
-    """None if the files are damaged or changed meanwhile."""
+    """Digest the adapter's files. None if they are damaged, or change while they are read."""
     folder = files.weights.parent
     try:
         text = (folder / CONFIG_FILE).read_bytes()

@@ -18,18 +18,19 @@ from vllm_ascend_kv.identity.weights import config_identity, weights_identity
 
 GRID_POINTS = 16  # Along each axis of a matrix.
 LEADING_ELEMENTS = 32
-_FRACTAL_NZ = 29
+_FRACTAL_NZ = 29  # torch_npu's number for the NZ format.
 
 
 class WeightSample(NamedTuple):
-    """One rank's parameters."""
+    """Digests of samples of one rank's parameters."""
 
-    grid: str
+    grid: str  # Differs after an update.
     leading: frozenset[str]  # A digest for each tensor. Empty except on the first TP rank.
     checkpoint: str  # Where vLLM last loaded weights from, which an update over the network leaves as it was.
 
 
 def grid_digest(model: torch.nn.Module, with_experts: bool) -> str:
+    """Digest a grid of elements of every parameter."""
     grids = [
         weight[tuple(slice(None, None, max(1, size // GRID_POINTS)) for size in weight.shape)].flatten().float()
         for name, weight in _parameters(model)
@@ -39,7 +40,7 @@ def grid_digest(model: torch.nn.Module, with_experts: bool) -> str:
 
 
 def leading_digests(model: torch.nn.Module) -> frozenset[str]:
-    """Experts are left out, since which of them a rank holds depends on the deployment."""
+    """Digest each parameter's first elements. Experts are left out: their ranks depend on the deployment."""
     digests = set()
     for name, weight in _parameters(model):
         if "experts" not in name:
@@ -57,18 +58,20 @@ class WeightNames:
         self, name: str, samples: Mapping[int, WeightSample], checkpoint: Path | None, dtype: torch.dtype
     ) -> None:
         """`name` is that of the weights at start-up, and `checkpoint` their folder unless the operator named them."""
-        self._samples, self._checkpoint, self._dtype = dict(samples), checkpoint, dtype
+        self._samples = dict(samples)
+        self._checkpoint, self._dtype = checkpoint, dtype
         self._config = config_identity(checkpoint) if checkpoint else name
         self._names = {self._grids(): name}
         self._taken = {name, self._name_by_samples()}
 
     def update(self, samples: Mapping[int, WeightSample]) -> str:
-        """`samples` are those of the ranks that have changed."""
+        """The weights' name after a change. `samples` are those of the ranks that have changed."""
         self._samples |= samples
         if (grids := self._grids()) not in self._names:
             folder = Path(next(iter(samples.values())).checkpoint)
             candidates = [self._name_by_checkpoint(folder), self._name_by_samples()]
-            # A name that other weights have had shows that it misses this change. Nothing is shared then.
+            # A candidate that other weights have had cannot tell them from these. If none is left, a random name
+            # keeps the engine from sharing KV.
             free = (name for name in candidates if name and name not in self._taken)
             self._names[grids] = next(free, f"unknown-{secrets.token_hex(16)}")
             self._taken.update(filter(None, candidates))
@@ -101,7 +104,11 @@ class WeightNames:
 
 
 def _parameters(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Quantised tensors show through their scales. Slicing one in Ascend's NZ format would convert all of it."""
+    """The parameters that can be sampled.
+
+    Quantised tensors are left out and show through their scales. So are those in Ascend's NZ format, since slicing one
+    would convert all of it.
+    """
     npu = sys.modules.get("torch_npu")
     for name, weight in model.named_parameters():
         is_plain = weight.is_floating_point() and weight.element_size() > 1 and not weight.is_meta
@@ -111,9 +118,12 @@ def _parameters(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _leading(name: str, weight: Any, dimensions: int) -> torch.Tensor:
-    """A vector other than a norm's may have a single element for each rank."""
-    count = LEADING_ELEMENTS if dimensions > 1 or "norm" in name else 1
-    return weight[(slice(1),) * (dimensions - 1)].flatten()[:count] if dimensions > 1 else weight[:][:count]
+    """The first elements of a tensor or of a safetensors slice, which lie on the first rank under any TP."""
+    if dimensions > 1:
+        first_row = weight[(slice(1),) * (dimensions - 1)]
+        return first_row.flatten()[:LEADING_ELEMENTS]
+    # A vector other than a norm's may have a single element for each rank.
+    return weight[:][: LEADING_ELEMENTS if "norm" in name else 1]
 
 
 def _by_device(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -71,14 +71,19 @@ class Media(NamedTuple):
 
 @dataclass(eq=False)
 class RequestScope:
-    """The hand-off digests this with the prompt, and the store starts each chain of block keys from it."""
+    """Everything about a request, beside its tokens, that must agree before it may use another's KV.
+
+    The hand-off digests it with the prompt, and the store starts each chain of block keys from it.
+    """
 
     salt: str | None = None
-    adapter: str | list[str] | None = None
-    media_names: dict[str, str] = field(default_factory=dict)  # For vLLM's identifiers that leave something out.
+    adapter: str | list[str] | None = None  # What identifies the LoRA adapter, usually a digest of its content.
+    media_names: dict[str, str] = field(
+        default_factory=dict
+    )  # Replace those of vLLM's identifiers that omit something.
     shifts_positions: bool = False  # By `mrope_position_delta`, which stands in for media that the request lacks.
     is_outdated: bool = False  # The weights or the adapter have been replaced since the request arrived.
-    first_release: "RequestScope | None" = None  # The same as the first release's pool keys have it, if that differs.
+    first_release: "RequestScope | None" = None  # The scope in our first release's pool keys, if that differs.
 
 
 def scope_of(request: PromptRequest) -> RequestScope:
@@ -90,6 +95,7 @@ def scope_of(request: PromptRequest) -> RequestScope:
 
 
 def media_of(request: PromptRequest, scope: RequestScope) -> list[Media]:
+    """The prompt's media, under names that cover all that decides their KV."""
     names = scope.media_names
     return [
         Media(item.mm_position.offset, item.mm_position.length, names.get(item.identifier, item.identifier))
@@ -111,5 +117,5 @@ def prompt_digest(request: PromptRequest) -> str:
 
 
 def lacks_media(digest: str, other: str) -> bool:
-    """Whether the two prompts have the same tokens, but only the other has media."""
+    """Whether two prompt digests are of the same tokens, but only `other` has media."""
     return other.startswith(f"{digest}+")

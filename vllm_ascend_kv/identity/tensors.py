@@ -7,7 +7,7 @@ import torch
 import xxhash
 
 
-def tensors_digest(nested: Any) -> str:
+def tensors_digest(nested: object) -> str:
     """Covers every byte of the tensors in `nested`, which may hold lists, mappings and plain values too."""
     digest = xxhash.xxh3_128()
     for part in _parts(nested):
@@ -15,7 +15,7 @@ def tensors_digest(nested: Any) -> str:
     return digest.hexdigest()
 
 
-def _parts(value: Any) -> Iterator[Any]:
+def _parts(value: object) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         yield f"{value.dtype}{list(value.shape)}".encode()
         flat = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach()).view(-1)

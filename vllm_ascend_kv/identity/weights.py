@@ -75,7 +75,9 @@ def _tensors(path: Path) -> list[tuple[str, int, int]]:
 
 
 def _digest(descriptor: int, label: str, start: int, end: int, samples: int) -> bytes:
-    digest, size = hashlib.sha256(f"{label} {end - start}".encode()), min(SAMPLE_BYTES, end - start)
+    """Digest a tensor's label and size, and evenly spaced samples of its bytes."""
+    digest = hashlib.sha256(f"{label} {end - start}".encode())
+    size = min(SAMPLE_BYTES, end - start)
     for index in range(samples):
         digest.update(os.pread(descriptor, size, start + (end - start - size) * index // (samples - 1)))
     return digest.digest()

@@ -9,7 +9,7 @@ import pytest
 
 from harness.rig.engine import IS_OLD_VLLM
 from tests.support.simulation.engines import simulate
-from vllm_ascend_kv import threads as lanes
+from vllm_ascend_kv import threads
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.connectors.admission import block_ledger
 from vllm_ascend_kv.connectors.admission import review as admission
@@ -61,7 +61,7 @@ FAULTS = {
     "full engines wait for each other": (claims.ClaimBook, "decline", nothing),
     "a hung P is waited for": (offers.OfferBook, "give_up_unfinished", nothing),
     "a hung D is waited for": (claims.ClaimBook, "fail_all", nothing),
-    "a background error is swallowed": (lanes.ErrorLatch, "check", nothing),
+    "a background error is swallowed": (threads.ErrorLatch, "check", nothing),
     "an aborted load keeps its id": (admission.Admission, "finished", leave_aborted_loads_to_vllm),
     "loads reserve nothing": (compat, "FAILED_ALLOCATION_BLOCKS_LOADS", False),
     "a failed load is forgotten": (block_ledger, "_holds_blocks", unless_failed),

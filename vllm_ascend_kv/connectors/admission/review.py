@@ -4,10 +4,13 @@ Every way into the batch passes `Admission.review`: a hand-off, a store hit, a m
 recomputed, a return from preemption. So this is the one place that keeps an engine from computing what it cannot.
 """
 
+from __future__ import annotations
+
 import logging
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm.platforms import current_platform
+from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.connectors.admission.block_ledger import BlockLedger, Pins
@@ -16,11 +19,17 @@ from vllm_ascend_kv.connectors.identity.scheduler import IdentityTracker
 from vllm_ascend_kv.memory.layout import NULL_BLOCK, CacheGroup
 from vllm_ascend_kv.metrics import Recorder
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
+
+
 logger = logging.getLogger("vllm.ascend_kv")
 
 
 class Match(NamedTuple):
-    """A connector's answer to vLLM: the tokens that it will load beyond the local hit, or None to be asked again."""
+    """What a connector tells vLLM: the tokens that it will load beyond the local hit, or None to be asked again."""
 
     tokens: int | None
     is_async: bool = False
@@ -30,31 +39,44 @@ WAIT, MISS = Match(None), Match(0)
 
 
 class Admission:
-    """One for each scheduler, shared by our children of a `MultiConnector`. For the scheduler's thread only."""
+    """What our connectors in one scheduler share: the block ledger, the identity tracker and the refusals.
 
-    def __init__(self, vllm_config: Any, groups: list[CacheGroup]) -> None:
-        self.groups, self.why_no_prefill = groups, ""
+    For the scheduler's thread only. A request passes these steps:
+
+    1. `review` lets its match through, makes it wait for room, or refuses it. vLLM may ask many times.
+    2. `allocated` enters it in the ledger, and notes an asynchronous load.
+    3. `received` notes that the workers have ended that load.
+    4. `finished` forgets it. If its load is still out, its blocks stay pinned until step 3.
+    """
+
+    def __init__(self, vllm_config: VllmConfig, groups: list[CacheGroup]) -> None:
+        self.groups = groups
+        self.why_no_prefill = ""  # Empty if this engine can prefill.
         self.in_flight = compat.InFlight(vllm_config)
         self.scheduler = SchedulerAccess()
         self.ledger = BlockLedger(vllm_config, groups, self.scheduler.preempts)
         self.identity = IdentityTracker(vllm_config)
-        self._refused: dict[str, str] = {}  # The reason for each, until it ends.
+        self._refused: dict[str, str] = {}  # By request id: the reason, until the request ends.
         self._unreported: set[str] = set()  # Loads whose end vLLM waits for.
-        self._aborted_loads: dict[str, Pins] = {}  # Bytes may still land in their blocks.
-        self._last_output: Any = None
+        self._aborted_loads: dict[str, Pins] = {}  # Loads of ended requests, which may still write to these blocks.
+        self._last_output: SchedulerOutput | None = None
 
     @property
     def has_work(self) -> bool:
         return bool(self._aborted_loads)
 
     def loadable(self, tokens: int) -> int:
-        """How many of the first `tokens` tokens to load, so that the next one finds all that it reads."""
+        """How many of the first `tokens` tokens to load, so that the next token finds every block that it reads.
+
+        vllm-ascend's kernels read one token more than vLLM's window. Where that token ends a block, loading one token
+        less makes vLLM allocate the block.
+        """
         if current_platform.device_type == "npu" and any(group.loses_a_block_at(tokens) for group in self.groups):
             can_step_back = not self.why_no_prefill and not any(group.recurrent for group in self.groups)
-            return tokens - can_step_back
+            return tokens - 1 if can_step_back else tokens
         return tokens
 
-    def review(self, request: Any, local_hit: int, match: Match, recorder: Recorder | None) -> Match:
+    def review(self, request: Request, local_hit: int, match: Match, recorder: Recorder | None) -> Match:
         """What to tell vLLM. One connector of the engine passes its `recorder`, and that one reports refusals."""
         # Objections come first: for a request that scores its prompt, vLLM 0.35 ignores being told to wait.
         if reason := self._refused.get(request.request_id) or self._objection(request, local_hit, match):
@@ -63,20 +85,21 @@ class Admission:
             self.refuse(request, "cannot_prefill", reason, recorder)
             if self.scheduler.end_with_error(request, f"The decode engine refuses this request: {reason}."):
                 return WAIT
-            match = Match(request.num_tokens - local_hit, True)  # A load that fails, so none of these is ever used.
+            match = Match(request.num_tokens - local_hit, True)  # A load that will fail, which ends the request.
         if match.tokens is None or request.request_id in self._aborted_loads:
             return WAIT
-        return match if self.in_flight.must_not_wait(request) or self.ledger.has_room(request) else WAIT
+        may_go_on = self.in_flight.must_not_wait(request) or self.ledger.has_room(request)
+        return match if may_go_on else WAIT
 
-    def refuse(self, request: Any, cause: str, reason: str, recorder: Recorder) -> None:
+    def refuse(self, request: Request, cause: str, reason: str, recorder: Recorder) -> None:
         """The request will end with an error, and none of its tokens is computed."""
         if request.request_id not in self._refused:
             self._refused[request.request_id] = reason
             recorder.record("failures_total", label=cause)
             logger.error("Refusing request %r: %s", request.request_id, reason)
 
-    def _objection(self, request: Any, local_hit: int, match: Match) -> str:
-        """Why the engine cannot compute what the hits leave. The last token is a decoding step."""
+    def _objection(self, request: Request, local_hit: int, match: Match) -> str:
+        """Why the engine cannot compute what the hits leave; empty if it can. Any engine can compute the last token."""
         if not self.why_no_prefill or request.num_tokens == 1:
             return ""
         if compat.skips_external_kv(request):
@@ -89,16 +112,17 @@ class Admission:
             need = "no prefill engine has supplied its KV"
         return f"{need}, and this engine cannot prefill ({self.why_no_prefill})"
 
-    def is_refused(self, request: Any) -> bool:
+    def is_refused(self, request: Request) -> bool:
         return request.request_id in self._refused
 
-    def allocated(self, request: Any, loads: bool, is_async: bool) -> None:
+    def allocated(self, request: Request, loads: bool, is_async: bool) -> None:
         """vLLM has given the request blocks. The other two arguments are about the calling connector alone."""
         self.ledger.admitted(request, loads)
         if loads and is_async:
             self._unreported.add(request.request_id)
 
-    def scheduled(self, output: Any) -> None:
+    def scheduled(self, output: SchedulerOutput) -> None:
+        """Each of our connectors calls this for each step, and only the first call counts."""
         if output is not self._last_output:
             self._last_output = output
             self.in_flight.add(output)
@@ -113,7 +137,7 @@ class Admission:
             self.ledger.unpin(self._aborted_loads.pop(request_id))
             self.scheduler.aborted_load_ended(request_id)
 
-    def finished(self, request: Any) -> None:
+    def finished(self, request: Request) -> None:
         self.ledger.finished(request.request_id)
         self._refused.pop(request.request_id, None)
         self.scheduler.ended(request)
@@ -128,6 +152,6 @@ def blocks_between(groups: list[CacheGroup], tables: tuple[list[int], ...], star
     return [
         block
         for group, table in zip(groups, tables, strict=True)
-        for block in table[start // group.block_size : -(-stop // group.block_size)]
+        for block in table[start // group.block_size : cdiv(stop, group.block_size)]
         if block != NULL_BLOCK
     ]

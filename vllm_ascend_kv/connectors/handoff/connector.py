@@ -1,8 +1,10 @@
 """The hand-off connectors. They only pass vLLM's calls to the scheduler half or the worker half."""
 
+from __future__ import annotations
+
 import contextlib
 import json
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
@@ -17,6 +19,14 @@ from vllm_ascend_kv.memory.layout import Unsupported
 from vllm_ascend_kv.options.connectors import handoff_options
 from vllm_ascend_kv.options.parsing import OptionError, log_once
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.forward_context import ForwardContext
+    from vllm.v1.attention.backend import AttentionMetadata
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.request import Request
+
+
 DEFAULT_KV_PORT = 14579
 
 
@@ -28,7 +38,7 @@ class AscendKVLayerwiseConnector(BaseConnector):
     _scheduler: HandoffScheduler
     _worker: HandoffWorker | None = None
 
-    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         config = vllm_config.kv_transfer_config
         self._options = handoff_options(config)
@@ -39,8 +49,9 @@ class AscendKVLayerwiseConnector(BaseConnector):
             self._scheduler = HandoffScheduler(vllm_config, kv_cache_config, admission, self._options, self._recorder)
 
     @classmethod
-    def _describe_engine(cls, vllm_config: Any) -> EngineInfo:
-        config, identity = vllm_config.kv_transfer_config, {}
+    def _describe_engine(cls, vllm_config: VllmConfig) -> EngineInfo:
+        config = vllm_config.kv_transfer_config
+        identity = {}
         with contextlib.suppress(OptionError):  # An API server on a host of its own may not have the weights.
             identity = fingerprint(vllm_config, handoff_options(config))
             if expects_weight_updates(vllm_config):
@@ -64,24 +75,29 @@ class AscendKVLayerwiseConnector(BaseConnector):
 
     # The scheduler's calls.
 
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: Request) -> None:
         super().on_new_request(request)
         self._admission.identity.when_known(request, self._scheduler.add)
 
     # A worker's calls.
 
-    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+    def register_kv_caches(self, kv_caches: dict[str, engine.LayerCache]) -> None:
         cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
         self.shutdown()  # A runner that profiles with a small cache registers twice.
         self._require_first_place()
-        layerwise, swaps = self.LAYERWISE or self._options.use_layerwise, self._needs_swap_space()
+        layerwise = self.LAYERWISE or self._options.use_layerwise
+        swaps = self._needs_swap_space()
         self._worker = HandoffWorker(self._vllm_config, cache, self._options, self._recorder, layerwise, swaps)
 
     def _require_first_place(self) -> None:
-        """`MultiConnector` loads the first hit, and another package's store does not know that half a hit is fatal."""
+        """On an engine that cannot prefill, no other package's store may come before the hand-off.
+
+        `MultiConnector` loads the first hit, and such a store may offer a partial one that cannot be finished.
+        """
         if reason := decode_only.why_no_prefill(self._vllm_config):
             classes = engine.connector_classes(self._vllm_config)
-            for earlier in classes[: classes.index(type(self))] if type(self) in classes else ():
+            place = classes.index(type(self)) if type(self) in classes else 0
+            for earlier in classes[:place]:
                 if not hasattr(earlier, "has_preempted_request"):
                     raise Unsupported(
                         f"list the hand-off before {earlier.__name__} in 'connectors': this engine could not "
@@ -89,7 +105,7 @@ class AscendKVLayerwiseConnector(BaseConnector):
                     )
 
     def _needs_swap_space(self) -> bool:
-        """Under the recompute scheduler, unless another connector of this engine keeps the victims' KV."""
+        """The recompute scheduler needs a host tier for preempted requests, unless another connector keeps their KV."""
         foreign = [cls for cls in engine.connector_classes(self._vllm_config) if not issubclass(cls, BaseConnector)]
         return (
             decode_only.uses_recompute_scheduler(self._vllm_config)
@@ -97,15 +113,17 @@ class AscendKVLayerwiseConnector(BaseConnector):
             and not any(hasattr(cls, "update_state_before_preempt") for cls in foreign)
         )
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Loads start at binding, since this call may come only after the forward pass."""
+    def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:
+        """Loads have started in `bind_connector_metadata`, since this call may come only after the forward pass."""
         if self._worker:
             self._worker.before_forward()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only when its whole load is confirmed."""
+        """Nothing to wait for: a request runs only when its whole load is confirmed."""
 
-    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: engine.LayerCache, attn_metadata: AttentionMetadata, **kwargs: Any
+    ) -> None:
         if self._worker:
             self._worker.layer_done(layer_name)
 

@@ -16,7 +16,11 @@ from vllm_ascend_kv.rendezvous.tickets import Ticket
 
 @dataclass
 class SchedulerContext:
-    """What the prefill side and the decode side of one scheduler share."""
+    """What the prefill side and the decode side of one scheduler share.
+
+    `lock` guards both sides and their books against the threads of the control channel and of the HTTP callbacks.
+    `admission` is for the scheduler's thread only, even under the lock.
+    """
 
     me: Peer
     protocol: ProtocolContext
@@ -32,4 +36,5 @@ class SchedulerContext:
         return self.admission.groups
 
     def ticket(self, key: messages.OfferKey) -> Ticket:
+        """What tells a peer how to reach this scheduler about the offer `key`."""
         return Ticket(key.transfer, key.digest, self.me.address, self.me.boot).signed(self.trust)

@@ -1,8 +1,10 @@
 """D's side of vLLM's scheduler: claims a request's KV, and orders its load once vLLM has given it blocks."""
 
+from __future__ import annotations
+
 import secrets
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 from vllm.v1.request import RequestStatus
@@ -21,34 +23,52 @@ from vllm_ascend_kv.metrics import Failure
 from vllm_ascend_kv.rendezvous.params import TransferParams
 from vllm_ascend_kv.rendezvous.tickets import Pairing, Ticket
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+    from vllm.v1.request import Request
+
+
 # Our proxy watches P's health itself, so while it says to wait, P is only slow.
 PROXY_PATIENCE_FACTOR = 30
 
 
 class DecodeSide:
-    """Every method runs under the context's lock."""
+    """The requests for which this engine wants KV from a prefill engine.
 
-    def __init__(self, context: SchedulerContext, recompute_failures: bool, vllm_config: Any) -> None:
+    1. `add` opens a claim, and learns P's address from the request's ticket, from our proxy or through a metaserver.
+    2. `match` makes the request wait, without blocks, until P offers the KV or the claim fails.
+    3. `allocated` turns the offer into a `LoadOrder`, which `build` sends to the workers.
+    4. `received` releases the claim when the workers have ended the load, so that P can free its blocks.
+    5. `finished` cancels whatever is left.
+
+    The scheduler's thread calls the public methods, under the context's lock. `_paired` runs on a callback thread, and
+    takes the lock itself. The control channel's thread uses only `book`, under the lock.
+    """
+
+    def __init__(self, context: SchedulerContext, recompute_failures: bool, vllm_config: VllmConfig) -> None:
         self._context, self._recompute_failures = context, recompute_failures
         self.book = ClaimBook(context.protocol, context.fingerprint)
-        self._local_hits: dict[str, int] = {}
-        self._loads: dict[str, tuple[Any, int]] = {}  # Each unreported load's request, and the token where it ends.
+        self._local_hits: dict[str, int] = {}  # By request, from its match until its allocation.
+        self._loads: dict[str, tuple[Request, int]] = {}  # Each unreported load's request and end token.
         self._step = HandoffMetadata()
-        # Only then is a loaded prompt a local hit for the request's other samples.
+        # With prefix caching and plain attention, a prompt that one of `n` samples loads is a local hit for the others.
         is_plain = not any(group.recurrent or group.reach is not None for group in context.groups)
         self._shares_prompts = vllm_config.cache_config.enable_prefix_caching and is_plain
-        self._first_samples: dict[OfferKey, Any] = {}  # The requests that load a prompt for their siblings too.
+        self._first_samples: dict[OfferKey, Request] = {}  # Each loads a prompt for its other samples too.
         self._first_sample_keys: dict[str, OfferKey] = {}
 
     @property
     def is_loading(self) -> bool:
         return bool(self._loads)
 
-    def add(self, request: Any, params: TransferParams) -> None:
-        context, now, digest = self._context, time.monotonic(), prompt_digest(request)
+    def add(self, request: Request, params: TransferParams) -> None:
+        context = self._context
+        now = time.monotonic()
+        digest = prompt_digest(request)
         wait = context.protocol.timing.offer
         # vLLM submits a stand-in, and aborts it at once, for a request that its API layer has rejected.
-        is_stand_in = getattr(request, "abort_immediately", False)
+        is_stand_in = request.abort_immediately
         if params.prefill_failed:
             claim = self.book.add(request.request_id, OfferKey("none", digest), now, wait)
             self.book.not_found(claim, Failure("no_prefill", params.prefill_failed))
@@ -56,8 +76,10 @@ class DecodeSide:
             ticket = params.tickets[0]
             claim = self.book.add(request.request_id, OfferKey(ticket.transfer, ticket.digest), now, wait)
             is_lacking = lacks_media(digest, ticket.digest)
-            self._take_ticket(claim, ticket if is_stand_in or is_lacking or ticket.digest == digest else None)
-            if is_lacking and not is_stand_in:  # Computing its placeholders as text would answer wrongly.
+            # A request that will never load still contacts P, so that its release frees P's blocks.
+            contacts_p = is_stand_in or is_lacking or ticket.digest == digest
+            self._take_ticket(claim, ticket if contacts_p else None)
+            if is_lacking and not is_stand_in:  # The media's placeholders would be computed as text.
                 reason = "P's prompt has images or other media that this request lacks"
                 context.admission.refuse(request, "incompatible", reason, context.protocol.recorder)
                 self.book.release(request.request_id)
@@ -84,6 +106,7 @@ class DecodeSide:
             )
 
     def _paired(self, claim: OpenClaim, outcome: Pairing | Failure) -> None:
+        """The proxy or the metaserver has replied, or the call to it has failed."""
         with self._context.lock:
             if isinstance(outcome, Failure):
                 self.book.not_found(claim, outcome)
@@ -99,14 +122,16 @@ class DecodeSide:
         except ValueError as error:
             self.book.not_found(claim, Failure("bad_message", str(error)))
 
-    def match(self, request: Any, local_hit: int) -> Match:
+    def match(self, request: Request, local_hit: int) -> Match:
         # Never the last token: vLLM would step back one, perhaps into a window block that it never allocated.
         missing = self._context.admission.loadable(request.num_prompt_tokens - 1) - local_hit
         claim = self.book.get(request.request_id)
-        stage = claim.stage if claim and missing > 0 and not compat.skips_external_kv(request) else None
-        if claim and stage in (ClaimStage.SEEKING, ClaimStage.WAITING):
+        if claim is None or missing <= 0 or compat.skips_external_kv(request):
+            return MISS
+        stage = claim.stage
+        if stage in (ClaimStage.SEEKING, ClaimStage.WAITING):
             return WaitWhile(lambda: claim.stage is stage)
-        if claim and stage is ClaimStage.OFFERED and self._is_worth_sharing(missing):
+        if stage is ClaimStage.OFFERED and self._is_worth_sharing(missing):
             first = self._first_samples.get(claim.key)
             if first is not None and first.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
                 return WAIT
@@ -117,27 +142,31 @@ class DecodeSide:
         return MISS
 
     def _is_worth_sharing(self, tokens: int) -> bool:
-        """A local hit leaves out the last, partial block, and with drafts the one before it."""
+        """Whether other samples gain by waiting. Their local hit lacks the partial block, and with drafts one more."""
         return self._shares_prompts and tokens >= 2 * max(group.block_size for group in self._context.groups)
 
-    def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
+    def allocated(self, request: Request, blocks: KVCacheBlocks, external_tokens: int) -> None:
         request_id = request.request_id
-        start, claim = self._local_hits.pop(request_id, None), self.book.get(request_id)
+        start = self._local_hits.pop(request_id, None)
+        claim = self.book.get(request_id)
         if not external_tokens or start is None or claim is None:
             self.book.release(request_id)
             return
-        tables, stop = blocks.get_block_ids(), start + external_tokens
+        tables = blocks.get_block_ids()
+        stop = start + external_tokens
         self._loads[request_id] = request, stop
         targets = blocks_between(self._context.groups, tables, start, stop)
-        # P has recurrent state for one position only. A withdrawn offer is fine: the workers wait for its return.
-        cut = stop < request.num_prompt_tokens - 1 and any(group.recurrent for group in self._context.groups)
-        if cut or claim.producer is None or claim.stage not in (ClaimStage.OFFERED, ClaimStage.WAITING):
+        # P has recurrent state for one position only, so a load that vLLM has shortened must fail. An offer that P has
+        # withdrawn (WAITING) can still be loaded: the workers wait for its return.
+        is_cut_short = stop < request.num_prompt_tokens - 1 and any(group.recurrent for group in self._context.groups)
+        if is_cut_short or claim.producer is None or claim.stage not in (ClaimStage.OFFERED, ClaimStage.WAITING):
             self._step.failed_requests[request_id] = targets
             self.book.release(request_id)
             return
         claim.stage, claim.blocks = ClaimStage.LOADING, targets
         if self._is_worth_sharing(external_tokens):
-            self._first_samples[claim.key], self._first_sample_keys[request_id] = request, claim.key
+            self._first_samples[claim.key] = request
+            self._first_sample_keys[request_id] = claim.key
         self._step.orders.append(
             LoadOrder(
                 request_id,
@@ -164,7 +193,7 @@ class DecodeSide:
             if (claim := self.book.get(request_id)) and claim.stage is ClaimStage.LOADING:
                 self.book.release(request_id)
 
-    def finished(self, request: Any) -> None:
+    def finished(self, request: Request) -> None:
         if (claim := self.book.get(request.request_id)) and claim.blocks:
             self._step.cancelled_claims.append(claim.id)
         self.book.release(request.request_id)

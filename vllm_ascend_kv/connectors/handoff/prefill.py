@@ -1,9 +1,11 @@
 """P's side of vLLM's scheduler: turns its steps into offers and chunks, and holds the blocks."""
 
+from __future__ import annotations
+
 import secrets
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from vllm.v1.request import RequestStatus
@@ -21,53 +23,73 @@ from vllm_ascend_kv.metrics import Failure
 from vllm_ascend_kv.rendezvous.params import TransferParams
 from vllm_ascend_kv.rendezvous.tickets import Pairing
 
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
+
 
 @dataclass
 class _Prefill:
     """One request on offer. Its blocks stay pinned until the offer closes, which may be after the request ends."""
 
-    request: Any
+    request: Request
     offer: OpenOffer
     tokens: int  # What D can claim: the prompt less its last token.
     blocks: list[list[int]] = field(default_factory=list)
-    scheduled: int = 0
-    cached_tokens: int | None = None
+    scheduled: int = 0  # How many of `tokens` the chunks so far cover.
+    cached_tokens: int | None = None  # P's own cache hit, when the request first ran.
     pins: Pins = field(default_factory=list)
     is_pinned: bool = False  # The last chunk is scheduled, and a preemption can no longer take the blocks.
 
 
 class PrefillSide:
-    """Every method runs under the context's lock."""
+    """The requests whose KV this engine offers to a decode engine.
+
+    1. `add` opens an offer, and sends its ticket to our proxy or greets D, if the request names either.
+    2. `build` turns each step into chunks for the workers to announce. D hears of the offer once the ledger is sure
+       that the prefill can finish. A preemption before the last chunk withdraws it until the request runs again.
+    3. The blocks are pinned with the last chunk, or else when the request ends.
+    4. `finished` holds the pins for D, and returns the ticket if D is to get it through the reply.
+    5. The offer closes when D releases it or its lease ends, and the next `build` unpins the blocks.
+
+    The scheduler's thread calls the public methods, under the context's lock. The callbacks of `_register` run on a
+    callback thread, and take the lock themselves. The control channel's thread uses only `book`, under the lock.
+    """
 
     def __init__(self, context: SchedulerContext) -> None:
         self._context, self._ledger = context, context.admission.ledger
         self.book = OfferBook(context.protocol, context.fingerprint)
         self._prefills: dict[str, _Prefill] = {}  # By request, until that ends or the offer closes.
         self._running: dict[str, _Prefill] = {}  # Scheduled but not to the end.
-        self._held: dict[
-            str, Pins
-        ] = {}  # For finished requests. By offer, since a client may use the request's id again.
-        self._by_offer: dict[str, _Prefill] = {}  # The same as `_prefills`.
+        # The pins of finished requests. By offer, since a client may use the request's id again.
+        self._held: dict[str, Pins] = {}
+        self._by_offer: dict[str, _Prefill] = {}  # The values of `_prefills`, by offer.
         self._held_blocks = 0
 
     @property
     def holds_blocks(self) -> bool:
         return bool(self._held)
 
-    def add(self, request: Any, params: TransferParams) -> None:
-        context, digest, tokens = self._context, prompt_digest(request), request.num_prompt_tokens - 1
-        claims, greet, recurrent = 1, None, any(group.recurrent for group in context.groups)
+    def add(self, request: Request, params: TransferParams) -> None:
+        context = self._context
+        digest = prompt_digest(request)
+        tokens = request.num_prompt_tokens - 1
+        recurrent = any(group.recurrent for group in context.groups)
         if recurrent and compat.ends_in_media(request):
             raise ValueError("recurrent state cannot be handed off for a prompt that ends in an image or other media")
         if recurrent and compat.skips_external_kv(request):
             raise ValueError("recurrent state cannot be handed off for a request that scores its prompt")
+        claims = 1
+        greet = None  # The decode engine to send HELLO to.
         if params.invitation:
-            key, claims = OfferKey(params.invitation.transfer, digest), params.invitation.claims
+            key = OfferKey(params.invitation.transfer, digest)
+            claims = params.invitation.claims
         elif params.tickets:
             ours = (t for t in params.tickets if t.digest == digest and not self.book.has(OfferKey(t.transfer, digest)))
             if (ticket := next(ours, None)) is None:
                 return
-            key, greet = OfferKey(ticket.transfer, digest), context.params_parser.peer_of(ticket)
+            key = OfferKey(ticket.transfer, digest)
+            greet = context.params_parser.peer_of(ticket)
         else:
             key = OfferKey(secrets.token_hex(16), digest)
         is_reused = self.book.get(request.request_id) is not None  # By a client that chooses its ids.
@@ -81,32 +103,35 @@ class PrefillSide:
         if tokens and recurrent:
             compat.drop_last_prompt_token(request)
         if params.invitation:
-            request.max_tokens = 1  # Our proxy leaves the client's limit in place where it decides how a prompt is cut.
-            self._visit(params.invitation.callback, offer)
+            # Our proxy leaves the client's limit in the request where that limit decides how the prompt is truncated.
+            request.max_tokens = 1
+            self._register(params.invitation.callback, offer)
 
-    def _visit(self, url: str, offer: OpenOffer) -> None:
+    def _register(self, url: str, offer: OpenOffer) -> None:
+        """Send the offer's ticket to our proxy, which replies how many claims to expect."""
+
         def expect(claims: int | None = None) -> None:
             with self._context.lock:
                 if self.book.get(offer.request_id) is offer:
                     self.book.expect(offer.request_id, time.monotonic(), claims)
 
-        def answered(outcome: Pairing | Failure) -> None:
+        def paired(outcome: Pairing | Failure) -> None:
             # After a failure D may have our address all the same, so claims that have come are kept.
             expect(outcome.claims if isinstance(outcome, Pairing) else 0)
 
-        self._context.callbacks.register(url, "prefill", self._context.ticket(offer.key), answered, expect)
+        self._context.callbacks.register(url, "prefill", self._context.ticket(offer.key), paired, expect)
 
     def give_up_outdated(self) -> None:
-        """The rest of these prompts would be computed with another adapter than their digest names."""
+        """End the offers whose remaining tokens would be computed with another adapter than their digest names."""
         for prefill in self._prefills.values():
             if scope_of(prefill.request).is_outdated:
                 self.book.finish(prefill.offer.request_id, None, time.monotonic())
 
-    def allocated(self, request: Any) -> None:
+    def allocated(self, request: Request) -> None:
         if (prefill := self._prefills.get(request.request_id)) and not prefill.is_pinned:
             self._ledger.begin_prefill(request)
 
-    def build(self, output: Any, step: HandoffMetadata) -> None:
+    def build(self, output: SchedulerOutput, step: HandoffMetadata) -> None:
         for offer in self.book.take_closed():
             step.closed_offers.append(offer.id)
             if offer.id in self._held:
@@ -128,6 +153,7 @@ class PrefillSide:
         self._admit_what_will_finish(output)
 
     def _chunk(self, prefill: _Prefill, scheduled: compat.ScheduledRequest) -> PrefillChunk:
+        """Add the step's new blocks to the prefill's table, and describe what D can read once the step has run."""
         if scheduled.admitted:
             prefill.blocks = [[] for _ in self._context.groups]
             self._running[scheduled.request_id] = prefill
@@ -136,27 +162,30 @@ class PrefillSide:
                 prefill.cached_tokens = scheduled.start
         for group, table, new in zip(self._context.groups, prefill.blocks, scheduled.blocks or (), strict=False):
             needed = group.needed_blocks(prefill.tokens)
-            needed = range(needed.start - group.loses_a_block_at(prefill.tokens), needed.stop)
+            if group.loses_a_block_at(prefill.tokens):  # D may load one token less: see `Admission.loadable`.
+                needed = range(needed.start - 1, needed.stop)
             kept = [block if position in needed else NULL_BLOCK for position, block in enumerate(new, len(table))]
             table += kept
             if group.reach is not None:  # vLLM frees a window's blocks unannounced as it moves on.
                 prefill.pins += self._ledger.pin(kept)
-        # The last block is announced only after its last write, or `verify` could see it change.
+        # The last block is announced only after its last write, or the option `verify` could see it change.
         is_last_chunk = scheduled.stop >= prefill.request.num_prompt_tokens
         prefill.scheduled = prefill.tokens if is_last_chunk else min(scheduled.stop, prefill.tokens - 1)
         if is_last_chunk and prefill.request.max_tokens == 1:  # A longer request needs its blocks back if preempted.
             self._pin(prefill)
-        offer, table_now = prefill.offer, BlockTable(prefill.scheduled, [list(table) for table in prefill.blocks])
+        offer = prefill.offer
+        table_now = BlockTable(prefill.scheduled, [list(table) for table in prefill.blocks])
         return PrefillChunk(offer.key.transfer, offer.id, offer.attempt, table_now)
 
     def _pin(self, prefill: _Prefill) -> None:
         if not prefill.is_pinned:
-            pins, prefill.pins = prefill.pins, self._ledger.pin(block for table in prefill.blocks for block in table)
+            window_pins = prefill.pins
+            prefill.pins = self._ledger.pin(block for table in prefill.blocks for block in table)
             prefill.is_pinned = True
-            self._ledger.unpin(pins)
+            self._ledger.unpin(window_pins)
 
-    def _admit_what_will_finish(self, output: Any) -> None:
-        """D takes blocks once it hears, so it hears only of prefills that cannot run out of blocks."""
+    def _admit_what_will_finish(self, output: SchedulerOutput) -> None:
+        """D takes blocks once it gets an offer, so it gets offers only for prefills that cannot run out of blocks."""
         for request_id, prefill in list(self._running.items()):
             if prefill.is_pinned:
                 del self._running[request_id]
@@ -166,7 +195,7 @@ class PrefillSide:
             for prefill in self._running.values():
                 self.book.admit(prefill.offer.request_id)
 
-    def finished(self, request: Any) -> dict[str, Any] | None:
+    def finished(self, request: Request) -> dict[str, Any] | None:
         if not (prefill := self._prefills.get(request.request_id)):
             return None
         cut_short = request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
@@ -177,7 +206,8 @@ class PrefillSide:
             self.book.admit(prefill.offer.request_id)
             blocks = [pin.block_id for pin in prefill.pins]
         if is_held := self.book.finish(prefill.offer.request_id, blocks, time.monotonic()):
-            self._held[prefill.offer.id], prefill.pins = prefill.pins, []
+            self._held[prefill.offer.id] = prefill.pins
+            prefill.pins = []
             self._count_held(len(blocks or ()))
         self._forget(prefill)
         if not is_held or not prefill.offer.is_shared:
@@ -193,7 +223,8 @@ class PrefillSide:
         self._running.pop(prefill.request.request_id, None)
         self._ledger.end_prefill(prefill.request.request_id)
         self._ledger.unpin(prefill.pins)
-        prefill.pins, prefill.blocks, prefill.scheduled = [], [], 0
+        prefill.pins, prefill.blocks = [], []
+        prefill.scheduled = 0
 
     def _forget(self, prefill: _Prefill) -> None:
         self._unschedule(prefill)

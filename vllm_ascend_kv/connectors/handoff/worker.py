@@ -1,18 +1,20 @@
 """The worker half of the hand-off connectors. The model thread only enqueues; other threads do the rest."""
 
+from __future__ import annotations
+
 import functools
 import json
 import threading
 import time
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from vllm_ascend_kv.connectors import engine
-from vllm_ascend_kv.connectors.base import Completions, WorkerReports
 from vllm_ascend_kv.connectors.handoff.metadata import HandoffHandshake, HandoffMetadata
+from vllm_ascend_kv.connectors.metadata import Completions, WorkerReports
 from vllm_ascend_kv.connectors.store.worker import StoreWorker
 from vllm_ascend_kv.control.channel import Channel, OtherVersion, Peer
 from vllm_ascend_kv.control.trust import Trust
@@ -27,16 +29,36 @@ from vllm_ascend_kv.options.connectors import HandoffOptions, StoreOptions
 from vllm_ascend_kv.options.parsing import log_once
 from vllm_ascend_kv.transport.mover import Mover, ReadError
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
 # vLLM polls a waiting load with empty steps, which take most of a core. An idle worker stretches each by this much.
 IDLE_WAIT_SECONDS = 0.005
 
 
 class HandoffWorker:
-    """One rank's announcer and loader. With `swaps`, it also has a host tier for preempted requests."""
+    """One rank's announcer (on P) and loader (on D). With `swaps`, it also has a host tier for preempted requests.
+
+    1. `begin_step` queues the step's load orders, and notes the chunks that the step computes for P's offers.
+    2. On P, `layer_done` and `end_step` record device events. As each passes, `_announce` tells D of the layers.
+    3. On D, the loader reads each layer that P announces, and `_load_ended` notes the result.
+    4. `take_completions` reports the loads that have ended to vLLM.
+
+    | Thread | Calls |
+    |---|---|
+    | The model's | The public methods. It never takes `_lock` |
+    | The layer watcher's | `_apply`, `_announce` |
+    | The control channel's | `_receive`, `_tick` |
+    | The mover's | `_read_ended` |
+
+    `_lock` guards the announcer and the loader, which calls `_start_read` and `_load_ended` under it.
+    `_completions_lock` guards what the model's thread takes from them.
+    """
 
     def __init__(
         self,
-        vllm_config: Any,
+        vllm_config: VllmConfig,
         cache: engine.LocalCache,
         options: HandoffOptions,
         recorder: Recorder,
@@ -45,11 +67,14 @@ class HandoffWorker:
     ) -> None:
         tier = StoreOptions(host_size=options.host_size)
         self._swap = StoreWorker(vllm_config, cache, tier, recorder, keyed=False) if swaps else None
-        config, trust, host = vllm_config.kv_transfer_config, Trust.from_environment(), engine.host_address(options)
-        self._cache, self._recorder, self._trace_file = cache, recorder, options.trace_file
+        config = vllm_config.kv_transfer_config
+        trust = Trust.from_environment()
+        host = engine.host_address(options)
+        self._cache, self._recorder = cache, recorder
+        self._trace_file = options.trace_file
         self._is_first_rank = vllm_config.parallel_config.rank == 0
         # With micro-batches a layer's hook fires once for each, so it does not mean that the layer is done.
-        layerwise &= not getattr(vllm_config.parallel_config, "use_ubatching", False)
+        layerwise &= not vllm_config.parallel_config.use_ubatching
         self._hooked_layers = {layer.name: (index,) for index, layer in enumerate(cache.layout.layers) if layerwise}
         self._mover = Mover(
             options, host, trust, cache.device, cache.regions, cache.tensors, cache.layout,
@@ -57,11 +82,13 @@ class HandoffWorker:
         )  # fmt: skip
         self._channel = Channel(messages.HandoffMessage, host, options.port_range(), trust)
         context = ProtocolContext(self._channel.send, Timing(options.lease_seconds, options.offer_seconds), recorder)
+        # Where several of P's ranks hold the same bytes, this makes D's ranks and engines choose different ones.
         spread = cache.tp_rank + zlib.crc32(config.engine_id.encode())
         self._lock = threading.Lock()
         self._announcer = Announcer(context, len(cache.layout.layers))
         self._loader = Loader(context, cache.layout, spread, self._start_read, self._load_ended)
-        self._completions, self._completions_lock = Completions(), threading.Condition()
+        self._completions = Completions()
+        self._completions_lock = threading.Condition()
         self._unreported_loads: set[str] = set()
         self._idle = False
         self._layer_watcher = LayerWatcher(cache.device, self._announce)
@@ -108,7 +135,8 @@ class HandoffWorker:
         with self._completions_lock:
             if self._idle and self._unreported_loads and not self._completions.received:
                 self._completions_lock.wait(IDLE_WAIT_SECONDS)
-            completions, self._completions, self._idle = self._completions, Completions(), False
+            completions, self._completions = self._completions, Completions()
+            self._idle = False
         self._unreported_loads -= completions.received
         if self._swap:
             completions.received |= self._swap.take_completions().received
@@ -125,7 +153,7 @@ class HandoffWorker:
 
     def _announce(self, chunks: list[PrefillChunk], layers: list[int]) -> None:
         with self._lock:
-            when = time.time()  # D may have the layers before their announcement returns.
+            when = time.time()  # Taken first, since D may have read the layers before `computed` returns.
             for chunk in chunks:
                 advanced = self._announcer.computed(chunk, layers)
                 self._trace("computed", chunk.transfer, ((layer, chunk.table.tokens) for layer in advanced), when)

@@ -1,25 +1,34 @@
 """What, beside the prompt and the layout, decides the values in the cache. Pool keys depend on it."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm import envs
 from vllm.config.quantization import resolve_quantization_config
 
+from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.identity.adapters import CONFIG_FILE
 from vllm_ascend_kv.identity.settings import Effect, deciding
 from vllm_ascend_kv.identity.weights import config_identity, json_identity, weights_identity
 from vllm_ascend_kv.options.connectors import Options
 from vllm_ascend_kv.options.parsing import OptionError
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.lora.request import LoRARequest
+
+
 # Beyond this `--max-model-len`, vLLM turns on a model's `attn_temperature_tuning`.
 _UNTUNED_TOKENS = 32768
 
 
-def fingerprint(vllm_config: Any, options: Options) -> dict[str, str]:
+def fingerprint(vllm_config: VllmConfig, options: Options) -> dict[str, str]:
+    """The weights and settings in which two engines must agree to share any KV."""
     model, cache_dtype = vllm_config.model_config, vllm_config.cache_config.cache_dtype
     dtype = str(model.dtype).removeprefix("torch.")
     overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
@@ -31,7 +40,7 @@ def fingerprint(vllm_config: Any, options: Options) -> dict[str, str]:
         "hf_overrides": json.dumps(overrides, sort_keys=True, default=str),
         "sliding_window": str(model.get_sliding_window()),
         "weights": options.weights_id or _weights_id(vllm_config),
-        **_occasional(model),
+        **_model_specific_settings(model),
         **deciding("ModelConfig", Effect.ALL, vars(model) | {"quantization_config": _own_quantization(model)}),
         **deciding("AttentionConfig", Effect.ALL, vars(vllm_config.attention_config)),
         **deciding("additional_config", Effect.ALL, vllm_config.additional_config or {}),
@@ -39,7 +48,7 @@ def fingerprint(vllm_config: Any, options: Options) -> dict[str, str]:
     }
 
 
-def adapter_settings(vllm_config: Any, lora_request: Any) -> dict[str, str]:
+def adapter_settings(vllm_config: VllmConfig, lora_request: LoRARequest) -> dict[str, str]:
     """What decides the effect of an adapter, beside its files."""
     values = dict(vars(vllm_config.lora_config)) if vllm_config.lora_config else {}
     if values.get("lora_dtype") == vllm_config.model_config.dtype:
@@ -51,7 +60,7 @@ def adapter_settings(vllm_config: Any, lora_request: Any) -> dict[str, str]:
     return settings
 
 
-def processor_settings(vllm_config: Any) -> dict[str, str]:
+def processor_settings(vllm_config: VllmConfig) -> dict[str, str]:
     """The checkpoint's files that say how media are scaled and normalised. vLLM's names for media leave them out."""
     try:
         files = sorted(checkpoint(vllm_config).glob("*processor_config.json"))
@@ -60,7 +69,7 @@ def processor_settings(vllm_config: Any) -> dict[str, str]:
     return {file.name: json_identity(file) for file in files}
 
 
-def expects_weight_updates(vllm_config: Any) -> bool:
+def expects_weight_updates(vllm_config: VllmConfig) -> bool:
     """Whether the engine has one of the settings through which other code can reach its weights."""
     return bool(
         envs.VLLM_SERVER_DEV_MODE
@@ -72,7 +81,8 @@ def expects_weight_updates(vllm_config: Any) -> bool:
     )
 
 
-def checkpoint(vllm_config: Any) -> Path:
+def checkpoint(vllm_config: VllmConfig) -> Path:
+    """The model's files on this host: its path, or its folder in the download cache."""
     model = vllm_config.model_config
     if os.path.exists(model.model):
         return Path(model.model)
@@ -80,9 +90,9 @@ def checkpoint(vllm_config: Any) -> Path:
     return _downloaded(model.model, names, revision=model.revision, cache_dir=vllm_config.load_config.download_dir)
 
 
-def adapter_folder(lora_request: Any) -> Path | None:
+def adapter_folder(lora_request: LoRARequest) -> Path | None:
     """Where vLLM reads the adapter from, if that can be told without the network."""
-    if getattr(lora_request, "tensorizer_config_dict", None):
+    if compat.is_tensorized(lora_request):
         return None
     try:
         path = os.path.expanduser(lora_request.lora_path)
@@ -91,13 +101,13 @@ def adapter_folder(lora_request: Any) -> Path | None:
         return None
 
 
-def _own_quantization(model: Any) -> Any:
-    """None if it only spells out `--quantization`."""
+def _own_quantization(model: ModelConfig) -> object:
+    """The model's `quantization_config`, or None if that only spells out `--quantization`."""
     config = model.quantization_config
     return None if config is None or config == resolve_quantization_config(model.quantization, None) else config
 
 
-def _occasional(model: Any) -> dict[str, str]:
+def _model_specific_settings(model: ModelConfig) -> dict[str, str]:
     """Settings that matter for few models, and so are absent from the others' fingerprints."""
     config, found = model.hf_text_config, {}
     if path := model.hf_config_path:
@@ -114,7 +124,7 @@ def _occasional(model: Any) -> dict[str, str]:
     return found
 
 
-def _weights_id(vllm_config: Any) -> str:
+def _weights_id(vllm_config: VllmConfig) -> str:
     model = vllm_config.model_config
     try:
         if callable(model.hf_overrides):

@@ -1,25 +1,30 @@
-"""What the scheduler asks its workers about the weights and adapters that they hold, and what they answer."""
+"""What the scheduler asks its workers about the weights and adapters that they hold, and what they report."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_ascend_kv.identity.parameters import WeightSample
+
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
 
 
 @dataclass
 class IdentityQuery:
-    """Goes with every step."""
+    """What the scheduler wants its workers to check. One goes with every step."""
 
     step: int
-    heard: int  # The latest step whose answers the scheduler has received.
-    must_answer: bool = False  # Otherwise a worker answers only if something has changed.
+    acknowledged: int  # The latest step whose reports the scheduler has received.
+    must_report: bool = False  # Otherwise a worker reports only if something has changed.
     sample_weights: bool = False
-    adapters: list[Any] = field(default_factory=list)  # `LoRARequest`s whose files to compare with what is loaded.
+    adapters: list[LoRARequest] = field(default_factory=list)  # To compare their files with what is loaded.
 
 
 @dataclass
 class IdentityReport:
-    """One worker's, about the moment before the step ran."""
+    """What one worker found out about its weights and adapters just before a step ran."""
 
     step: int
     rank: int

@@ -1,10 +1,6 @@
-"""Answers "may this KV be used for this request?" for the hand-off, the store and vLLM's own prefix cache.
+"""Decides "may this KV be used for this request?" for the hand-off, the store and vLLM's own prefix cache."""
 
-1. A request arrives. If its adapter's files are new, a thread reads them, and the workers compare them with what they
-   have loaded. If the weights may have changed, the workers sample them. The request waits for both, about one step.
-2. The request gets its `RequestScope`, from which the hand-off's digest and the store's keys follow.
-3. If the workers report other weights or a replaced adapter, the scopes that were given out become outdated.
-"""
+from __future__ import annotations
 
 import logging
 import secrets
@@ -13,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -28,6 +24,13 @@ from vllm_ascend_kv.identity.settings import Effect, deciding
 from vllm_ascend_kv.identity.tensors import tensors_digest
 from vllm_ascend_kv.threads import DaemonExecutor
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
+
+
 logger = logging.getLogger("vllm.ascend_kv")
 
 # A smaller adapter is read at once, in a few milliseconds.
@@ -38,11 +41,12 @@ BACKGROUND_READ_BYTES = 1 << 21
 class _Adapter:
     """What is known about one of vLLM's adapter ids, as long as its files stay as they are."""
 
-    request: Any
+    request: LoRARequest
     files: AdapterFiles | None
-    content: "Future[AdapterContent | None]"
-    compared_in: int = 0  # The step whose answers say whether the workers hold these files.
+    content: Future[AdapterContent | None]
+    compared_in: int = 0  # The step whose reports say whether the workers hold these files.
     is_unlike_files: bool = False
+    # Identifies the adapter while its content is unknown. It is random, so no other engine shares its KV.
     private_name: str = field(default_factory=lambda: f"unknown-{secrets.token_hex(16)}")
 
 
@@ -50,40 +54,53 @@ class _Adapter:
 class _Arrival:
     """A request that has no scope yet."""
 
-    request: Any
-    step: int  # It waits for this step's answers.
+    request: Request
+    step: int  # It waits for this step's reports.
     adapter: _Adapter | None
-    callbacks: list[Callable[[Any], None]] = field(default_factory=list)
+    callbacks: list[Callable[[Request], None]] = field(default_factory=list)
 
 
 class IdentityTracker:
-    """One for each scheduler, shared by our children of a `MultiConnector`. For the scheduler's thread only."""
+    """Gives each request its `RequestScope`: the adapter, salt and media that decide its KV beside its tokens.
 
-    def __init__(self, vllm_config: Any) -> None:
-        self._vllm_config, self._hashes_media = vllm_config, engine.hashes_media(vllm_config)
+    One for each scheduler, shared by our children of a `MultiConnector`. For the scheduler's thread only; the thread
+    that reads large adapters returns its result through a future.
+
+    1. A request arrives. If its adapter's files are new, they are read, and the workers compare them with what they
+       have loaded. If the weights may have changed, the workers sample them. The request waits about one step.
+    2. The request gets its scope, from which the hand-off's digest and the store's keys follow.
+    3. If the workers report other weights or a replaced adapter, the scopes that were given out become outdated.
+    """
+
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        self._vllm_config = vllm_config
+        self._hashes_media = engine.hashes_media(vllm_config)
         self._expects_updates = fingerprint.expects_weight_updates(vllm_config)
         media = vllm_config.model_config.multimodal_config
         self._media_settings = deciding("MultiModalConfig", Effect.MEDIA, vars(media) if media else {})
         self._processor_settings = fingerprint.processor_settings(vllm_config) if media else {}
-        self.has_store, self._is_idle = False, True
+        self.has_store = False  # Set by a store that loads prefixes.
+        self._is_idle = True  # The latest step computed nothing.
         self._samples: dict[int, WeightSample] = {}  # Each worker's first. Empty if the workers cannot see their model.
         self._names: dict[str, WeightNames] = {}  # By the name at start-up, which a child's options may set.
-        self._followers: list[tuple[str, Callable[[str | None], None]]] = []
-        self._question = IdentityQuery(1, 0)  # For the next step.
-        self._asked: tuple[Any, IdentityQuery] = None, self._question  # The latest step, and its question.
-        self._heard = self._weights_sampled_in = self._weight_changes = 0
+        self._listeners: list[tuple[str, Callable[[str | None], None]]] = []
+        self._next_query = IdentityQuery(step=1, acknowledged=0)
+        self._latest_query = self._next_query
+        self._latest_output: SchedulerOutput | None = None  # The step that `_latest_query` went with.
+        self._acknowledged = 0  # The latest step whose reports have come.
+        self._weights_sampled_in = 0  # The step in which the workers sample their weights after a cache reset.
+        self._weight_changes = 0
         self._adapters: dict[int, _Adapter] = {}
         self._versions: dict[str, tuple[object, int]] = {}  # By name: the latest adapter, and how many preceded it.
         self._arrivals: dict[int, _Arrival] = {}  # By the request's `id()`, since request ids can repeat.
-        self._scopes: weakref.WeakKeyDictionary[RequestScope, int | None] = (
-            weakref.WeakKeyDictionary()
-        )  # With adapter ids.
+        # The scopes that are in use, each with the id of its adapter.
+        self._scopes: weakref.WeakKeyDictionary[RequestScope, int | None] = weakref.WeakKeyDictionary()
 
     def describe_workers(self, samples: list[WeightSample | None]) -> None:
-        """Call before `follow`."""
+        """Take each worker's first sample of its weights. Call it before `subscribe`."""
         self._samples = {rank: sample for rank, sample in enumerate(samples) if sample}
 
-    def follow(self, weights: str, is_named: bool, listener: Callable[[str | None], None]) -> None:
+    def subscribe(self, weights: str, is_named: bool, listener: Callable[[str | None], None]) -> None:
         """Call `listener` when scopes become outdated, with the weights' new name if they are what has changed.
 
         `weights` is their name at start-up, and `is_named` says that it does not come from a checkpoint.
@@ -91,12 +108,13 @@ class IdentityTracker:
         if self._samples and weights not in self._names:
             folder = None if is_named else fingerprint.checkpoint(self._vllm_config)
             self._names[weights] = WeightNames(weights, self._samples, folder, self._vllm_config.model_config.dtype)
-        self._followers.append((weights, listener))
+        self._listeners.append((weights, listener))
 
     def reset(self) -> None:
         """A cache reset usually follows an update, so the workers look at their weights before any new request runs."""
         if self._samples:
-            self._question.sample_weights, self._weights_sampled_in = True, self._ask()
+            self._next_query.sample_weights = True
+            self._weights_sampled_in = self._require_report()
 
     def close(self) -> None:
         if "_reader" in vars(self):
@@ -104,35 +122,37 @@ class IdentityTracker:
 
     # Requests.
 
-    def when_known(self, request: Any, callback: Callable[[Any], None]) -> None:
+    def when_known(self, request: Request, callback: Callable[[Request], None]) -> None:
         """Call back with the request once it has its scope, or else when it ends."""
         if self.knows(request):
             callback(request)
         else:
             self._arrivals[id(request)].callbacks.append(callback)
 
-    def knows(self, request: Any) -> bool:
+    def knows(self, request: Request) -> bool:
         """Whether the request has its scope. Until then it must wait."""
         if hasattr(request, "ascend_kv_scope"):
             return True
         if id(request) not in self._arrivals:
-            # A script may have called `reload_weights`. A hand-off can still fail when the workers see it, but a
-            # store's load cannot.
+            # A script may have called `reload_weights` on an idle engine. A hand-off can still fail once the workers
+            # notice, but a store's load cannot, so with a store the workers must report first.
             may_be_stale = self._expects_updates or (self.has_store and self._is_idle)
-            step = self._ask() if may_be_stale else self._weights_sampled_in
+            step = self._require_report() if may_be_stale else self._weights_sampled_in
             self._arrivals[id(request)] = _Arrival(request, step, self._adapter(request.lora_request))
         return self._settle(self._arrivals[id(request)])
 
-    def finished(self, request: Any) -> None:
+    def finished(self, request: Request) -> None:
+        """The request has its scope or has ended: run the callbacks of `when_known`."""
         if arrival := self._arrivals.pop(id(request), None):
             for callback in arrival.callbacks:
                 callback(request)
 
     def _settle(self, arrival: _Arrival) -> bool:
+        """Give the request its scope, unless it still waits for the workers or for its adapter's files."""
         request, adapter = arrival.request, arrival.adapter
-        if arrival.step > self._heard or (
-            adapter and (adapter.compared_in > self._heard or not adapter.content.done())
-        ):
+        if arrival.step > self._acknowledged:
+            return False
+        if adapter and (adapter.compared_in > self._acknowledged or not adapter.content.done()):
             return False
         scope = RequestScope(request.cache_salt, media_names=self._media_names(request))
         scope.shifts_positions = bool(position_delta(request)) and not request.mm_features
@@ -148,7 +168,8 @@ class IdentityTracker:
         self.finished(request)
         return True
 
-    def _media_names(self, request: Any) -> dict[str, str]:
+    def _media_names(self, request: Request) -> dict[str, str]:
+        """A name for each media item whose identifier in vLLM does not cover all that decides its KV."""
         names = {}
         for item in request.mm_features:
             if not self._hashes_media and item.data is not None:  # vLLM has only numbered it.
@@ -157,7 +178,7 @@ class IdentityTracker:
                 names[item.identifier] = tensors_digest([item.identifier, settings])
         return names
 
-    def _separate_in_prefix_cache(self, request: Any, scope: RequestScope) -> None:
+    def _separate_in_prefix_cache(self, request: Request, scope: RequestScope) -> None:
         """vLLM's block hashes know an adapter by its name, and neither the weights nor a shift of positions.
 
         A stale local hit would reach other engines under the new identity, so each change adds to the request's salt.
@@ -179,15 +200,17 @@ class IdentityTracker:
     def _reader(self) -> DaemonExecutor:
         return DaemonExecutor("adapters")
 
-    def _adapter(self, lora: Any) -> _Adapter | None:
+    def _adapter(self, lora: LoRARequest | None) -> _Adapter | None:
+        """What is known of the request's adapter. If its files are new, start to read and compare them."""
         if lora is None:
             return None
-        folder, known = fingerprint.adapter_folder(lora), self._adapters.get(lora.lora_int_id)
+        known = self._adapters.get(lora.lora_int_id)
+        folder = fingerprint.adapter_folder(lora)
         files = adapter_files(folder) if folder else None
         # Once the files are deleted, nothing can be loaded in place of what they held.
         if known and known.request.lora_path == lora.lora_path and files in (None, known.files):
-            if known.is_unlike_files or files is None:  # Only the workers can tell of a reload then.
-                known.compared_in = self._ask()
+            if known.is_unlike_files or files is None:  # The files cannot show a reload then, so ask the workers.
+                known.compared_in = self._require_report()
             return known
         content: Future[AdapterContent | None] = Future()
         if files and files.size > BACKGROUND_READ_BYTES:
@@ -199,12 +222,14 @@ class IdentityTracker:
         return adapter
 
     def _compare(self, adapter: _Adapter) -> None:
-        adapter.is_unlike_files, adapter.compared_in = False, self._ask()
+        """Have the workers compare the adapter that they hold with its files, in the next step."""
+        adapter.is_unlike_files = False
+        adapter.compared_in = self._require_report()
         if adapter.files and self._samples:
             folder = str(adapter.files.weights.parent)  # Not a hub id, which vLLM would download again.
-            self._question.adapters.append(msgspec.structs.replace(adapter.request, lora_path=folder))
+            self._next_query.adapters.append(msgspec.structs.replace(adapter.request, lora_path=folder))
 
-    def _name_adapter(self, scope: RequestScope, adapter: _Adapter, request: Any) -> None:
+    def _name_adapter(self, scope: RequestScope, adapter: _Adapter, request: Request) -> None:
         lora, content = request.lora_request, adapter.content.result()
         if content is None or adapter.is_unlike_files:
             scope.adapter = adapter.private_name if self._samples else scope_of(request).adapter
@@ -216,39 +241,42 @@ class IdentityTracker:
 
     # Steps.
 
-    def _ask(self) -> int:
-        """Have the workers answer the next step, and return its number; or 0 if they have nothing to tell."""
-        self._question.must_answer = True
-        return self._question.step if self._samples else 0
+    def _require_report(self) -> int:
+        """Have the workers report on the next step. Returns its number, or 0 if they cannot see their model."""
+        self._next_query.must_report = True
+        return self._next_query.step if self._samples else 0
 
-    def question(self, scheduler_output: Any) -> IdentityQuery | None:
-        """Each child asks for it, and gets the same one for the same step."""
-        if self._asked[0] is not scheduler_output:
-            self._question.heard, self._is_idle = self._heard, not scheduler_output.total_num_scheduled_tokens
-            self._asked, self._question = (scheduler_output, self._question), IdentityQuery(self._question.step + 1, 0)
-        return self._asked[1] if self._samples else None
+    def query(self, scheduler_output: SchedulerOutput) -> IdentityQuery | None:
+        """The query that goes with this step. Each of our connectors asks for it, and all get the same one."""
+        if self._latest_output is not scheduler_output:
+            self._latest_output = scheduler_output
+            self._is_idle = not scheduler_output.total_num_scheduled_tokens
+            self._latest_query = self._next_query
+            self._latest_query.acknowledged = self._acknowledged
+            self._next_query = IdentityQuery(self._latest_query.step + 1, acknowledged=0)
+        return self._latest_query if self._samples else None
 
-    def receive(self, answers: list[IdentityReport]) -> None:
-        """`answers` are those of all workers to one step."""
-        self._heard = max(answer.step for answer in answers)
-        samples = {answer.rank % len(self._samples): answer.weights for answer in answers if answer.weights}
-        replaced = {number for answer in answers for number in answer.replaced_adapters}
-        unlike = {number for answer in answers for number in answer.adapters_unlike_files}
-        for number in (replaced | unlike) & self._adapters.keys():
-            self._review(self._adapters[number], number in replaced, number in unlike)
-        renamed = {first: names.update(samples) for first, names in self._names.items() if samples}
+    def receive(self, reports: list[IdentityReport]) -> None:
+        """Take the reports of all workers on one step."""
+        self._acknowledged = max(report.step for report in reports)
+        samples = {report.rank % len(self._samples): report.weights for report in reports if report.weights}
+        replaced = {adapter_id for report in reports for adapter_id in report.replaced_adapters}
+        unlike = {adapter_id for report in reports for adapter_id in report.adapters_unlike_files}
+        for adapter_id in (replaced | unlike) & self._adapters.keys():
+            self._note_adapter_change(self._adapters[adapter_id], adapter_id in replaced, adapter_id in unlike)
+        renamed = {first_name: names.update(samples) for first_name, names in self._names.items() if samples}
         if samples:
             self._weight_changes += 1
             logger.info("The weights have changed, and are now known as %s", " and ".join(renamed.values()))
         if samples or replaced:
-            for scope, adapter_id in self._scopes.items():
-                scope.is_outdated |= bool(samples) or adapter_id in replaced
-            for first, listener in self._followers:
-                listener(renamed.get(first))
+            for scope, its_adapter in self._scopes.items():
+                scope.is_outdated |= bool(samples) or its_adapter in replaced
+            for first_name, listener in self._listeners:
+                listener(renamed.get(first_name))
         for arrival in list(self._arrivals.values()):
             self._settle(arrival)
 
-    def _review(self, adapter: _Adapter, is_replaced: bool, is_unlike_files: bool) -> None:
+    def _note_adapter_change(self, adapter: _Adapter, is_replaced: bool, is_unlike_files: bool) -> None:
         name = adapter.request.lora_name
         if is_replaced and name in self._versions:
             self._versions[name] = None, self._versions[name][1]

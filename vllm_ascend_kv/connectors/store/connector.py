@@ -1,6 +1,8 @@
 """The store connector. It only passes vLLM's calls to the scheduler half or the worker half."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
@@ -13,9 +15,21 @@ from vllm_ascend_kv.memory.layout import CacheGroup, Unsupported
 from vllm_ascend_kv.options.connectors import StoreOptions, store_options
 from vllm_ascend_kv.options.parsing import convert
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.distributed.kv_events import KVCacheEvent
+    from vllm.forward_context import ForwardContext
+    from vllm.v1.attention.backend import AttentionMetadata
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.request import Request
 
-def is_keyed(vllm_config: Any, kv_cache_config: Any, options: StoreOptions) -> bool:
-    """False for a cache whose prefixes cannot be reused, in a store that is only there for preempted requests."""
+
+def is_keyed(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, options: StoreOptions) -> bool:
+    """Whether the store finds and saves prefixes by their keys.
+
+    False if this cache's prefixes cannot be reused and the store is only there for preempted requests. If it is there
+    for more, that raises `Unsupported`.
+    """
     groups = engine.supported_groups(vllm_config, kv_cache_config)
     if not groups:
         raise Unsupported("this model has no KV cache to store")
@@ -28,7 +42,7 @@ def is_keyed(vllm_config: Any, kv_cache_config: Any, options: StoreOptions) -> b
     return True
 
 
-def _require_reusable(vllm_config: Any, kv_cache_config: Any, groups: list[CacheGroup]) -> None:
+def _require_reusable(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, groups: list[CacheGroup]) -> None:
     if engine.uses_nz(vllm_config):
         raise Unsupported("the store does not support enable_kv_nz, under which the rest of a hit cannot be prefilled")
     if any(group.recurrent for group in groups):
@@ -40,7 +54,7 @@ def _require_reusable(vllm_config: Any, kv_cache_config: Any, groups: list[Cache
             continue
         if any(compat.is_a(spec, "ChunkedLocal") for spec in compat.layer_specs(described).values()):
             raise Unsupported("the store needs --disable-hybrid-kv-cache-manager for chunked local attention")
-        if getattr(getattr(vllm_config, "aux_output_config", None), "enabled", False):  # It shortens our hits.
+        if compat.has_auxiliary_outputs(vllm_config):  # vLLM then shortens a connector's hits.
             raise Unsupported("the store needs --disable-hybrid-kv-cache-manager for auxiliary outputs with windows")
 
 
@@ -50,7 +64,7 @@ class AscendKVStoreConnector(BaseConnector):
     _scheduler: StoreScheduler
     _worker: StoreWorker | None = None
 
-    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = store_options(vllm_config.kv_transfer_config)
         self.keeps_victims = self._options.restore
@@ -71,25 +85,25 @@ class AscendKVStoreConnector(BaseConnector):
 
     # The scheduler's calls.
 
-    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+    def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[Any, int]:
         pooled = self._scheduler.pooled_tokens(request, num_external_tokens)
         return compat.hit_sources(host=num_external_tokens - pooled, external_unspecified=pooled)
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.will_free_blocks
 
-    def take_events(self) -> list[Any]:
+    def take_events(self) -> list[KVCacheEvent]:
         return self._scheduler.events.take()
 
     # A worker's calls.
 
-    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+    def register_kv_caches(self, kv_caches: dict[str, engine.LayerCache]) -> None:
         keyed = is_keyed(self._vllm_config, self._kv_cache_config, self._options)
         cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
         self.shutdown()  # A runner that profiles with a small cache registers twice.
         self._worker = StoreWorker(self._vllm_config, cache, self._options, self._recorder, keyed)
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+    def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:
         if self._worker:
             self._worker.before_forward()
 
@@ -97,6 +111,8 @@ class AscendKVStoreConnector(BaseConnector):
         if self._worker and self._options.use_layerwise:
             self._worker.before_layer(layer_name)
 
-    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: engine.LayerCache, attn_metadata: AttentionMetadata, **kwargs: Any
+    ) -> None:
         if self._worker and self._options.use_layerwise:
             self._worker.after_layer(layer_name)

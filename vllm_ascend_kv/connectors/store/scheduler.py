@@ -3,8 +3,10 @@
 A hit is claimed only once its blocks are in the host tier, checked and held, so a load cannot fail.
 """
 
+from __future__ import annotations
+
 import logging
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_ascend_kv.connectors import compat, engine
 from vllm_ascend_kv.connectors.admission.review import MISS, WAIT, Admission, Match
@@ -26,22 +28,43 @@ from vllm_ascend_kv.store.step import StepJobs
 from vllm_ascend_kv.store.swap import SwapSpace
 from vllm_ascend_kv.store.tier import HostTierState
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request
+
+
 logger = logging.getLogger("vllm.ascend_kv")
 
 
 class StoreScheduler:
-    """Unless it is `keyed`, it finds and saves no prefixes, and only swaps preempted requests out and in."""
+    """Decides what the workers fetch, load and save. For the scheduler's thread only.
+
+    1. `match` asks the pool for what the host tier lacks, and the request waits while the workers fetch it. The hit is
+       then the longest prefix in the host tier.
+    2. `allocated` orders the copy of that hit to the device.
+    3. `build` orders the saving of the blocks that each step fills, and hands all orders to the workers.
+    4. `receive` ends the jobs that the workers report, which frees their slots and blocks.
+    5. `swap_out` keeps a preempted request's KV in the host tier, from which it returns through step 1.
+    6. `finished` saves the request's last full blocks and forgets it.
+
+    Unless it is `keyed`, it finds and saves no prefixes, and only swaps preempted requests out and in.
+    """
 
     def __init__(
         self,
-        vllm_config: Any,
-        kv_cache_config: Any,
+        vllm_config: VllmConfig,
+        kv_cache_config: KVCacheConfig,
         admission: Admission,
         options: StoreOptions,
         recorder: Recorder,
         keyed: bool = True,
     ) -> None:
-        self._vllm_config, self._admission, self._options, self._recorder = vllm_config, admission, options, recorder
+        self._vllm_config, self._admission = vllm_config, admission
+        self._options, self._recorder = options, recorder
         self._groups, self._keyed = admission.groups, keyed
         self._lookahead = compat.draft_lookahead(vllm_config)
         # With drafts, the accepted state lies in one of several scratch blocks, and only the model runner knows which.
@@ -55,10 +78,12 @@ class StoreScheduler:
         self._running: set[StoreRequest] = set()
 
     def describe_workers(self, workers: list[TierDescription]) -> None:
-        options, catalog = self._options, None
+        options = self._options
+        catalog = None
         self._tier = HostTierState(self._groups, [worker.capacity for worker in workers], self.events)
         self._swap = SwapSpace(self._tier)
-        self._layouts, self._fingerprint = [worker.layout for worker in workers], {}
+        self._layouts = [worker.layout for worker in workers]
+        self._fingerprint: dict[str, str] = {}  # Empty without a pool.
         if self._keyed and (settings := pool_settings(options)):
             self._fingerprint = fingerprint(self._vllm_config, options)
             catalog = self._tier.step.catalog = ObjectCatalog(self._fingerprint, self._layouts)
@@ -71,11 +96,11 @@ class StoreScheduler:
         self._saver = Saver(self._tier, self._admission.ledger, catalog, options, self._recorder)
         self._admission.identity.has_store |= self._keyed and bool(options.load)
         is_named = catalog is None or options.weights_id is not None
-        self._admission.identity.follow(self._fingerprint.get("weights", ""), is_named, self._on_change)
+        self._admission.identity.subscribe(self._fingerprint.get("weights", ""), is_named, self._on_change)
 
     def _on_change(self, weights: str | None) -> None:
-        """An adapter has been replaced, or the weights have, which then have this name."""
-        self._tier.index.clear()  # The latest steps have saved KV of the new ones under the old keys.
+        """The weights have changed and `weights` is their new name, or else an adapter has been replaced."""
+        self._tier.index.clear()  # The latest steps may have saved new KV under the old keys.
         self._tier.step.drop_publishes()
         for state in self._requests.values():
             state.has_keys &= not state.scope.is_outdated
@@ -97,7 +122,7 @@ class StoreScheduler:
             self._fetcher.finder.close()
 
     def reset(self) -> None:
-        """Empty the host tier, and save nothing that running requests have computed. The pool is others' too."""
+        """Empty the host tier, and save nothing that running requests have computed. The shared pool stays."""
         self._tier.index.clear()
         for state in self._requests.values():
             self._stop_running(state)
@@ -105,8 +130,8 @@ class StoreScheduler:
             state.lookup = None
             state.has_keys &= not state.request.num_computed_tokens
 
-    def _state(self, request: Any) -> StoreRequest:
-        """Made on first use, because not all of vllm-ascend's schedulers announce new requests."""
+    def _state(self, request: Request) -> StoreRequest:
+        """The request's state. It is made on first use, as some of vllm-ascend's schedulers announce no request."""
         if request.request_id not in self._requests:
             state = self._requests[request.request_id] = StoreRequest(
                 request, self._groups, self._lookahead, self._admission.loadable
@@ -116,40 +141,42 @@ class StoreScheduler:
 
     # Loading.
 
-    def _may_load(self, request: Any) -> bool:
+    def _may_load(self, request: Request) -> bool:
         wanted = self._options.load or (self._options.restore and request.num_preemptions)
         return bool(wanted) and not compat.skips_external_kv(request)
 
-    def match(self, request: Any, local: int) -> Match:
+    def match(self, request: Request, local_hit: int) -> Match:
         state = self._state(request)
         self._preempted(state)
         may_wait = not self._admission.in_flight.must_not_wait(request)
         if may_wait and (state.saves or (state.awaited and state.awaited.filling)):
             return WAIT
-        if (tokens := self._swap.restorable(request, local)) is not None:
-            state.local, state.loads_async = local, may_wait
-            return Match(tokens - local, may_wait) if tokens > local else MISS
+        if (tokens := self._swap.restorable(request, local_hit)) is not None:
+            state.local, state.loads_async = local_hit, may_wait
+            return Match(tokens - local_hit, may_wait) if tokens > local_hit else MISS
         self._swap.release(request.request_id)
         if not may_wait or not state.has_keys or not self._may_load(request):
             return MISS
-        state.local, state.loads_async = local, self._options.load_async
+        state.local, state.loads_async = local_hit, self._options.load_async
         # A prefill engine supplies the whole prompt, so only what host memory has in full is worth taking from here.
         params = request.kv_transfer_params
         has_supplier = isinstance(params, dict) and params.get("do_remote_prefill") and not request.num_preemptions
         if self._fetcher and not state.asked_pool and not has_supplier and not self._fetcher.ask(state):
             return WAIT
         tokens = state.longest_hit(self._tier.index.get)
+        # The pool may hold the prompt under the keys that the first release gave it.
         if (state.asked_pool or state.has_first_release_keys) and state.try_other_keys(tokens):
-            return self.match(request, local)
-        if tokens <= local or (has_supplier and tokens < state.longest_hit(lambda key: True)):
+            return self.match(request, local_hit)
+        if tokens <= local_hit or (has_supplier and tokens < state.longest_hit(lambda key: True)):
             return MISS
         state.awaited = next((entry for _, entry in self._tier.entries(state, tokens) if entry.filling), None)
-        return WAIT if state.awaited else Match(tokens - local, state.loads_async)
+        return WAIT if state.awaited else Match(tokens - local_hit, state.loads_async)
 
-    def allocated(self, request: Any, blocks: Any, external: int) -> None:
+    def allocated(self, request: Request, blocks: KVCacheBlocks, external_tokens: int) -> None:
         state = self._state(request)
-        if external:
-            tokens, tables = state.local + external, blocks.get_block_ids()
+        if external_tokens:
+            tokens = state.local + external_tokens
+            tables = blocks.get_block_ids()
             if request.request_id in self._swap:
                 found = self._swap.entries(request, state.local, tokens)
             else:
@@ -159,23 +186,28 @@ class StoreScheduler:
             waiter = request.request_id if state.loads_async else ""
             self._tier.step.loads.append(CopyJob(job, [move for move in moves if move.block != NULL_BLOCK], waiter))
             self._loaded.add(request.request_id)
-            pooled = self.pooled_tokens(request, external)
+            pooled = self.pooled_tokens(request, external_tokens)
             self._recorder.record("tokens_total", pooled, "pool")
-            self._recorder.record("tokens_total", external - pooled, "host")
+            self._recorder.record("tokens_total", external_tokens - pooled, "host")
             if request.num_preemptions:
-                self._recorder.record("restored_tokens_total", external)
+                self._recorder.record("restored_tokens_total", external_tokens)
         self._release(state)
 
-    def pooled_tokens(self, request: Any, external: int) -> int:
+    def pooled_tokens(self, request: Request, external_tokens: int) -> int:
+        """How many of the tokens that the request loads came to the host tier from the pool."""
         state = self._state(request)
-        return 0 if state.fetched_from is None else min(external, max(0, state.local + external - state.fetched_from))
+        if state.fetched_from is None:
+            return 0
+        return min(external_tokens, max(0, state.local + external_tokens - state.fetched_from))
 
     def _release(self, state: StoreRequest) -> None:
-        held, state.held, state.awaited = state.held, [], None
+        """Give back the host slots that were held for the request while it waited."""
+        held, state.held = state.held, []
+        state.awaited = None
         self._tier.index.release(held)
         self._swap.release(state.request.request_id)
 
-    def swap_out(self, request: Any, tables: tuple[list[int], ...], tokens: int) -> bool:
+    def swap_out(self, request: Request, tables: tuple[list[int], ...], tokens: int) -> bool:
         """Keep the KV of a request that is about to be preempted."""
         if not self._options.restore:
             return False
@@ -193,7 +225,7 @@ class StoreScheduler:
 
     # Steps.
 
-    def build(self, output: Any) -> StoreMetadata:
+    def build(self, output: SchedulerOutput) -> StoreMetadata:
         for request_id in output.preempted_req_ids or ():
             if request_id in self._requests:
                 self._preempted(self._requests[request_id])
@@ -207,34 +239,40 @@ class StoreScheduler:
             if admitted and blocks is not None:
                 if state.stop > start and state.request.num_preemptions:
                     self._recorder.record("recomputed_tokens_total", min(state.stop, state.request.num_tokens) - start)
-                state.tables, state.start, state.saved = [list(table) for table in blocks], 0, [0] * len(blocks)
+                state.tables = [list(table) for table in blocks]
+                state.start = 0
+                state.saved = [0] * len(blocks)
                 self._running.add(state)
             elif state.tables is not None and blocks is not None:
                 for table, new in zip(state.tables, blocks, strict=True):
                     table += new
-            state.start, state.stop = max(state.start, start), stop
+            state.start = max(state.start, start)
+            state.stop = stop
             # Later positions hold guesses: drafts, or a token that is not sampled yet.
             self._saver.save(state, min(stop, state.request.num_tokens))
         if self._fetcher:
             self._fetcher.next_step()
-        step, self._tier.step = StoreMetadata(**vars(self._tier.step)), StepJobs()
+        step = StoreMetadata(**vars(self._tier.step))
+        self._tier.step = StepJobs()
         step.longest_run = max(output.num_scheduled_tokens.values(), default=0)
         step.shortest_run_after_load = min(runs_after_load, default=0)
         step.idle = not self._running and not step.longest_run
         self._recorder.record("host_blocks", len(self._tier.index))
         return step
 
-    def receive(self, output: Any) -> None:
-        """`output` is what the workers' connectors report."""
+    def receive(self, output: KVConnectorOutput) -> None:
         if output.kv_connector_worker_meta:
-            self._tier.ledger.receive(output.kv_connector_worker_meta.reports)
+            self._tier.ledger.receive(output.kv_connector_worker_meta.jobs)
 
     def _preempted(self, state: StoreRequest) -> None:
+        """If the request was running, it has been preempted: hold what the host tier has of it for its return."""
         if state.tables is None:
             return
         self._saver.count_unsaved(state, min(state.stop, state.request.num_tokens))
         self._stop_running(state)
-        state.local, state.asked_pool, state.fetched_from = 0, False, None
+        state.local = 0
+        state.asked_pool = False
+        state.fetched_from = None
         if self._options.restore and state.has_keys and (tokens := state.longest_hit(self._tier.index.get)):
             state.held = [entry for _, entry in self._tier.entries(state, tokens)]
             self._tier.index.hold_again(state.held)
@@ -245,7 +283,7 @@ class StoreScheduler:
         if state.saves:
             self._saver.leaving.add(state)
 
-    def finished(self, request: Any, tables: Any) -> None:
+    def finished(self, request: Request, tables: tuple[list[int], ...]) -> None:
         if (state := self._requests.get(request.request_id)) is None:
             return
         if state.tables is not None:

@@ -1,12 +1,14 @@
 """The store's worker half. The model thread only queues jobs, except that it waits for a load inside its own step."""
 
+from __future__ import annotations
+
 import threading
 import time
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_ascend_kv.connectors import engine
-from vllm_ascend_kv.connectors.base import Completions, WorkerReports
+from vllm_ascend_kv.connectors.metadata import Completions, WorkerReports
 from vllm_ascend_kv.connectors.store.metadata import StoreMetadata, TierDescription
 from vllm_ascend_kv.memory.device import Event
 from vllm_ascend_kv.metrics import Recorder
@@ -18,28 +20,49 @@ from vllm_ascend_kv.store.pool.objects import in_model_order
 from vllm_ascend_kv.store.pool.transfers import PoolTransfers
 from vllm_ascend_kv.threads import DaemonExecutor
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
 # vllm-ascend can treat a run of up to this many tokens as decoding, for which some layers call no hook.
 MAX_DECODE_TOKENS = 16
 # With nothing else to do, a step waits this long for a load, where vLLM would spin and slow the load down.
 IDLE_SECONDS = 0.01
+# In place of a layer's name: all the layers that must be loaded before the forward pass starts.
+_BEFORE_FORWARD = ""
 
 
 class StoreWorker:
-    """One rank's host tier. Unless it is `keyed`, it only holds preempted requests, and joins no pool."""
+    """One rank's host tier. Unless it is `keyed`, it only holds preempted requests, and joins no pool.
+
+    1. `swap_out` copies the blocks of preempted requests to the host before the step can overwrite them.
+    2. `begin_step` starts the step's fetches from the pool and its loads to the device.
+    3. `before_forward` and `before_layer` wait for the loads that this very step reads.
+    4. `after_layer` and `end_step` queue the saves to the host, and `end_step` the publishing to the pool.
+    5. `take_completions` and `take_reports` tell the scheduler which jobs have ended.
+
+    Only the model's thread calls its methods. The threads "load" and "save" run the copies, and `PoolTransfers` has
+    threads of its own. They report through futures, `_progress` and `PoolTransfers.take_reports`.
+    """
 
     def __init__(
-        self, vllm_config: Any, cache: engine.LocalCache, options: StoreOptions, recorder: Recorder, keyed: bool = True
+        self,
+        vllm_config: VllmConfig,
+        cache: engine.LocalCache,
+        options: StoreOptions,
+        recorder: Recorder,
+        keyed: bool = True,
     ) -> None:
         self._vllm_config, self._options, self._recorder = vllm_config, options, recorder
         self._layout, self._device = cache.layout, cache.device
         host_bytes = engine.host_bytes(vllm_config, cache.layout, options)
         self._host = HostTier(cache.layout, cache.device, cache.regions, cache.tensors, host_bytes)
         self._layers = sorted(self._host.parts, key=in_model_order)
-        self._progress = threading.Event()
-        self._exchange = None
+        self._progress = threading.Event()  # Set when a load or a pool transfer ends.
+        self._pool_transfers = None
         if keyed and (settings := pool_settings(options)):
             rank = cache.tp_rank, vllm_config.parallel_config.tensor_parallel_size
-            self._exchange = PoolTransfers(
+            self._pool_transfers = PoolTransfers(
                 settings,
                 engine.host_address(options),
                 cache.device,
@@ -52,12 +75,13 @@ class StoreWorker:
             )
         self._loading = DaemonExecutor("load", enter=cache.device.enter_thread)
         self._saving = DaemonExecutor("save", enter=cache.device.enter_thread)
-        self._copies: list[tuple[list[Future[None]], list[CopyJob]]] = []
-        self._completions, self._reports = Completions(), list[JobReport]()
+        self._copies: list[tuple[list[Future[None]], list[CopyJob]]] = []  # Jobs under way, with their copies.
+        self._completions = Completions()
+        self._reports: list[JobReport] = []
 
-        self._bound: StoreMetadata | None = None
+        self._bound: StoreMetadata | None = None  # The latest step, which a runner may bind twice.
         self._step: StoreMetadata | None = None  # From its binding until its saves are queued.
-        self._layer_loads: dict[str, Future[None]] = {}
+        self._layer_loads: dict[str, Future[None]] = {}  # What this step reads, by layer or `_BEFORE_FORWARD`.
         self._layer_saves: list[Future[None]] = []
         self._save_moves: list[DeviceBlock] = []
         self._saved_layers: set[str] = set()
@@ -65,16 +89,16 @@ class StoreWorker:
         self._hooked_layers: set[str] | None = None  # Those whose load hook has fired in every long step so far.
 
     def description(self) -> TierDescription:
-        """Asked once every connector has registered its memory, which on Ascend must precede any connection."""
-        if self._exchange and self._exchange.pool.client is None:
-            self._exchange.pool.open()
+        """vLLM asks once every connector has registered its memory, so only now may Ascend connect to the pool."""
+        if self._pool_transfers and self._pool_transfers.pool.client is None:
+            self._pool_transfers.pool.open()
         return TierDescription(self._layout, self._host.capacity)
 
     def close(self) -> None:
         self._loading.close()
         self._saving.close()
-        if self._exchange:
-            self._exchange.close()
+        if self._pool_transfers:
+            self._pool_transfers.close()
 
     def swap_out(self, step: StoreMetadata) -> None:
         """The model thread has to wait here: vLLM may have given these blocks to other requests of this step."""
@@ -88,17 +112,18 @@ class StoreWorker:
             return
         self.end_step()  # Not every runner ends every step.
         self._bound = self._step = step
-        self._layer_saves, self._saved_layers, self._waited_layers = [], set(), set()
+        self._layer_saves = []
+        self._saved_layers, self._waited_layers = set(), set()
         self._progress.clear()
         self._save_moves = [move for save in step.saves for move in save.moves]
         self._reports += [
             JobReport(job.job, frozenset(item.slot for item in job.items)) for job in step.dropped_publishes
         ]
-        if self._exchange:
+        if self._pool_transfers:
             if step.catalog:
-                self._exchange.catalog = step.catalog
+                self._pool_transfers.catalog = step.catalog
             for fetch in step.fetches:
-                self._exchange.fetch(fetch)
+                self._pool_transfers.fetch(fetch)
         if step.loads:
             self._start_loads(step)
         if not step.longest_run:
@@ -107,20 +132,21 @@ class StoreWorker:
             self._progress.wait(IDLE_SECONDS)
 
     def _is_loading(self) -> bool:
-        fetching = self._exchange is not None and self._exchange.is_fetching
+        fetching = self._pool_transfers is not None and self._pool_transfers.is_fetching
         return fetching or any(copies[0].request_id for _, copies in self._copies)
 
     def _start_loads(self, step: StoreMetadata) -> None:
         # An earlier step may still be writing to blocks that have changed hands.
         event = self._device.record_event()
         for load in step.loads:
-            if load.request_id:
+            if load.request_id:  # Its request waits for it, outside the batch.
                 self._track_load([self._load(event, load.moves, self._layers)], [load])
         if not (in_this_step := [load for load in step.loads if not load.request_id]):
             return
         moves = [move for load in in_this_step for move in load.moves]
         late = [name for name in self._layers if name in self._layers_to_load_late(step)]
-        self._layer_loads = {"": self._load(event, moves, [name for name in self._layers if name not in late])}
+        early = [name for name in self._layers if name not in late]
+        self._layer_loads = {_BEFORE_FORWARD: self._load(event, moves, early)}
         self._layer_loads |= {name: self._load(event, moves, [name]) for name in late}
         self._track_load(list(self._layer_loads.values()), in_this_step)
 
@@ -136,7 +162,7 @@ class StoreWorker:
         self._copies.append((futures, loads))
 
     def _layers_to_load_late(self, step: StoreMetadata) -> set[str]:
-        """Only those that are sure to call `wait_for_layer_load`. A full graph's replay calls no hook."""
+        """The layers that can load during the forward pass, being sure to call their hook. A full graph calls none."""
         graphs = self._vllm_config.compilation_config.cudagraph_mode
         if step.shortest_run_after_load <= MAX_DECODE_TOKENS or (graphs and graphs.mixed_mode().name == "FULL"):
             return set()
@@ -150,12 +176,12 @@ class StoreWorker:
         return self._loading.submit(load)
 
     def before_forward(self) -> None:
-        if first := self._layer_loads.get(""):
+        if first := self._layer_loads.get(_BEFORE_FORWARD):
             first.result()
 
     def before_layer(self, name: str) -> None:
         self._waited_layers.add(name)
-        if not name:
+        if not name:  # The hook does not say which layer follows, so all must be there.
             self._finish_layer_loads()
         elif name in self._layer_loads:
             self._layer_loads[name].result()
@@ -193,20 +219,23 @@ class StoreWorker:
         if step.saves:
             self._save([name for name in self._layers if name not in self._saved_layers])
             self._copies.append((self._layer_saves, step.saves))
-        if self._exchange:
+        if self._pool_transfers:
             for publish in step.publishes:
-                self._exchange.publish(publish, self._layer_saves)
+                self._pool_transfers.publish(publish, self._layer_saves)
 
     def _collect(self) -> bool:
-        """Whether there is anything to report. A copy fails only if the device does, and that ends the engine."""
+        """Gather the jobs that have ended, and say whether there is anything to report.
+
+        A copy fails only if the device does, so its error is raised here and ends the engine.
+        """
         for futures, copies in [pair for pair in self._copies if pair[0][-1].done()]:
             self._copies.remove((futures, copies))
             for future in futures:
                 future.result()
             self._reports += [JobReport(copy.job) for copy in copies]
             self._completions.received.update(copy.request_id for copy in copies if copy.request_id)
-        if self._exchange:
-            self._reports += self._exchange.take_reports()
+        if self._pool_transfers:
+            self._reports += self._pool_transfers.take_reports()
         return bool(self._reports)
 
     def take_completions(self) -> Completions:

@@ -176,6 +176,6 @@ def settings(
 )
 def test_which_settings_take_the_prefill_away(given, on_023, on_035, monkeypatch):
     for release, expected in (("0.23.0", on_023), ("0.35.0rc1", on_035)):
-        monkeypatch.setattr(decode_only, "_release", lambda release=release: release)
+        monkeypatch.setattr("vllm_ascend_kv.connectors.compat.ascend.ascend_release", lambda release=release: release)
         reason = decode_only.why_no_prefill(given)
         assert expected in reason and bool(reason) == bool(expected)

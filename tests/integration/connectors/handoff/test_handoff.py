@@ -168,8 +168,8 @@ class TestFailures:
             params, reads = prefill_first(p, prompt := random_prompt(100)), hold_reads(d.ranks[-1])
             request = d.submit(prompt, params)
             run(d, until=lambda: reads)
-            station, book = handoff_scheduler(p)._context, handoff_scheduler(p)._prefill.book
-            with station.lock:
+            context, book = handoff_scheduler(p)._context, handoff_scheduler(p)._prefill.book
+            with context.lock:
                 book.tick(time.monotonic() + 60)
             p.submit(random_prompt(100, 1))  # Overwrites the blocks.
             run(p)

@@ -47,8 +47,8 @@ def test_a_prefill_may_take_longer_than_the_stall_limit():
 @pytest.mark.parametrize("role", ["producer", "consumer"])
 def test_a_failed_wait_for_the_device_ends_the_engine(role, monkeypatch):
     with RigEngine(config("producer")) as p, RigEngine(config("consumer")) as d:
-        follower = (p if role == "producer" else d).ranks[0].connector._worker._layer_watcher
-        monkeypatch.setattr(follower, "_do", raising)
+        layer_watcher = (p if role == "producer" else d).ranks[0].connector._worker._layer_watcher
+        monkeypatch.setattr(layer_watcher, "_do", raising)
         both_at_once(p, d, fresh(40))
         with pytest.raises(RuntimeError, match="background work failed: ZeroDivisionError"):
             run(p, d)

@@ -1,0 +1,38 @@
+"""How the releases of vllm-ascend differ. These go by version number, since a configuration does not show them."""
+
+import os
+from importlib import metadata
+
+
+def ascend_release() -> str:
+    """vllm-ascend's version, or nothing if it is not installed."""
+    return next((found.version for found in metadata.distributions(name="vllm-ascend")), "")
+
+
+def kernel_release() -> str:
+    """Whose kernels write the cache, as "vllm-ascend 0.23". Without vllm-ascend they are vLLM's own."""
+    name = "vllm-ascend" if ascend_release() else "vllm"
+    return f"{name} {'.'.join(metadata.version(name).split('.')[:2])}"
+
+
+def has_ascend() -> bool:
+    return bool(ascend_release())
+
+
+def mlapo_default() -> str | bool:
+    """The default of `enable_mlapo`. 0.23 takes it from a variable, and later releases turn it on."""
+    return os.getenv("VLLM_ASCEND_ENABLE_MLAPO", "1") if _is_023() else True
+
+
+def can_keep_mlapo_prefill_weights() -> bool:
+    """0.23 does not know the option `mlapo_keep_prefill_weights`."""
+    return not _is_023()
+
+
+def sparse_c8_drops_prefill_weights() -> bool:
+    """Under `enable_sparse_sfa_c8`, only 0.23 frees the weights that a prefill needs."""
+    return _is_023()
+
+
+def _is_023() -> bool:
+    return ascend_release().startswith("0.23.")
