@@ -10,9 +10,10 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from vllm_ascend_kv.control.addresses import join_address
-from vllm_ascend_kv.memory.device import Device
+from vllm_ascend_kv.memory.device import Device, Npu
 from vllm_ascend_kv.memory.plan import ALIGNMENT, Region, merged_regions
 from vllm_ascend_kv.options.parsing import OptionError
+from vllm_ascend_kv.transport import hixl
 
 MAX_ASCEND_REGIONS = 256
 MAX_REMEMBERED_PEERS = 4096
@@ -44,6 +45,13 @@ class MooncakeEngine:
     def __init__(self, host: str, device: Device) -> None:
         self.protocol = "ascend" if device.kind == "npu" else "tcp"
         prepare_environment()
+        self.chip: hixl.Chip | None = None  # Both are None over TCP.
+        self.mode: hixl.LinkMode | None = None
+        if isinstance(device, Npu):
+            releases = hixl.Releases.installed()
+            hixl.set_default_mode(os.environ, releases)
+            self.chip = hixl.chip_of(device.name)
+            self.mode = hixl.link_mode(os.environ, self.chip, releases)
         # Otherwise Mooncake picks any RDMA card, where we cannot tell when a failed read has stopped writing.
         if self.protocol == "tcp":
             os.environ.setdefault("MC_FORCE_TCP", "1")

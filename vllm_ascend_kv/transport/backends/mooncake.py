@@ -18,6 +18,7 @@ from vllm_ascend_kv.memory.cutting import RunBatch, cut, split_entries
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.transport.base import BlockingLink, Link, Poll, ReadError, Transport, WorkerResources
+from vllm_ascend_kv.transport.hixl import Chip, LinkMode
 from vllm_ascend_kv.transport.messages import Endpoint
 from vllm_ascend_kv.transport.mooncake_engine import shared_engine
 
@@ -137,9 +138,12 @@ class _AscendLink(BlockingLink):
     FEW_RUNS = 64  # A plan with no more runs than this is read directly, however short they are.
     ATTEMPTS = 2  # How often Mooncake tries a read. Each attempt may connect and then transfer.
 
-    def __init__(self, raw: "TransferEngine", name: str, device: Device, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, raw: "TransferEngine", name: str, device: Device, wake: Callable[[], None], mode: LinkMode, chip: Chip
+    ) -> None:
         super().__init__(device, wake)
         self._raw, self._name = raw, name
+        self.mode, self.chip = mode, chip
 
     def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
         shortest = self.DIRECT_BYTES if len(plan) > self.FEW_RUNS else 0
@@ -191,8 +195,8 @@ class _MooncakeTransport(Transport):
         # read makes it now, when the peer has just answered and is unlikely to be frozen.
         if engine.raw.send_probe(name) or engine.raw.batch_transfer_sync_read(name, [], [], []):
             raise ReadError("transport", f"Mooncake cannot reach {peer.address}")
-        if engine.protocol == "ascend":
-            return _AscendLink(engine.raw, name, self._device, wake)
+        if engine.mode and engine.chip:
+            return _AscendLink(engine.raw, name, self._device, wake, engine.mode, engine.chip)
         self._idle_lanes.remove(name)
         return _TcpLink(engine.raw, name, staging, partial(self._link_closed, name, staging))
 
