@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
@@ -13,7 +14,7 @@ from benchmarks.ascend.cases import AT_ONCE, CASES, Load
 from benchmarks.ascend.contenders import OURS, PEERS
 from benchmarks.ascend.costs import LINKS
 from benchmarks.ascend.engines import start
-from benchmarks.ascend.measure import Cell, Session
+from benchmarks.ascend.measure import Cell, Entrant
 
 CONTENDERS = (OURS, *PEERS)
 
@@ -42,11 +43,14 @@ def parse(arguments=None):
     parser.add_argument(
         "--pace", type=_positive(float), default=4, help=f"ms for a layer, and twice that with {AT_ONCE} (default: 4)"
     )
+    parser.add_argument("--layers", type=_positive(int), help="instead of the model's, for a quick trial")
+    parser.add_argument("--dense", action="store_true", help="give K and V a tensor each, as vllm-ascend 0.23 does")
     parser.add_argument("--json", action="store_true", help="print a list of cells, with every contender's runs")
     return parser.parse_args(arguments)
 
 
 def cells_of(case, options):
+    case = dataclasses.replace(case, layers=options.layers or case.layers, is_dense=options.dense)
     links = [link for link in LINKS if link.name in options.link]
     return [
         Cell(case, link, Load(requests, cache == "fragmented", pace=options.pace / 1000 * min(requests, 2)))
@@ -61,7 +65,9 @@ def main():
     for case in (case for case in CASES if case.name in options.case):
         cells += (own := cells_of(case, options))
         for contender in (contender for contender in CONTENDERS if contender.name in options.only):
-            Session(contender, board, options.repeats, options.limit).measure(own)
+            Entrant(contender, board, options.repeats, options.limit).measure(own)
+    if os.getloadavg()[0] > os.cpu_count():
+        print("The machine was busy, so the times are too long. See core_wait_ms in --json.", file=sys.stderr)
     rows = list(map(report.row, cells))
     print(json.dumps(rows, indent=1) if options.json else report.markdown(rows), flush=True)
     return int(any(OURS.name in cell.errors for cell in cells))

@@ -15,8 +15,9 @@ class Case:
 
     name: str
     layers: int
-    heads: int  # KV heads on the rank of D. None of them means MLA.
+    heads: int  # KV heads on the rank of D. 0 means MLA.
     prefill_ranks: int = 1
+    is_dense: bool = False  # See engines/dense_cache.py.
 
     @property
     def token_bytes(self) -> int:

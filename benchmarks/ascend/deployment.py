@@ -43,11 +43,11 @@ def _free_ports(count):
     raise Failed("found no free ports")
 
 
-def _engine(contender, folder, *arguments):
+def _engine(is_dense, folder, *arguments):
     from benchmarks.ascend.engines import dense_cache  # Only a prepared process can import these.
     from benchmarks.ascend.engines.engine import Engine
 
-    if contender.needs_dense_cache:
+    if is_dense:
         dense_cache.install()
     os.chdir(folder)  # vllm-ascend writes into the current folder.
     return Engine(folder, *arguments)
@@ -64,10 +64,10 @@ class Deployment:
         os.environ["ASCEND_LOCAL_COMM_RES"] = link.mode
         board.reset()
         board.begin(link)
-        port, engines = _free_ports(8), []
+        port, engines, is_dense = _free_ports(8), [], case.is_dense or contender.needs_dense_cache
         for role, ranks, offset in (("kv_producer", case.prefill_ranks, 0), ("kv_consumer", 1, 4)):
             config = contender.kv_config(role, case.prefill_ranks, port + offset)
-            engines.append(Remote(partial(_engine, contender, folder, ranks, config, f"file://{folder}/{role}", board)))
+            engines.append(Remote(partial(_engine, is_dense, folder, ranks, config, f"file://{folder}/{role}", board)))
             self._resources.callback(engines[-1].close)
         self._p, self._d = engines
 
@@ -84,7 +84,12 @@ class Deployment:
         self._board.begin(link)
         self._deadline = time.monotonic() + limit + self._case.layers * load.pace
         (self._layerwise if self.contender.layerwise else self._pull)(load)
-        ranks = [*self._receive(self._p), *self._receive(self._d)]
+        for engine in (self._p, self._d):
+            self._receive(engine)  # It is idle. A connector's threads may have worked on until the other is, too.
+        ranks = []
+        for engine in (self._p, self._d):
+            engine.send("usage")
+            ranks += self._receive(engine)
         state, needed = self._board.state, load.requests * (load.tokens - 1) * self._case.token_bytes
         if state.bytes < needed:
             raise Failed(f"the link carried {state.bytes} bytes of {needed}")

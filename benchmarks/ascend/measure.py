@@ -16,7 +16,7 @@ from benchmarks.ascend.engines.process import Failed, TooSlow
 # Bytes move and are compared in this one. It also makes the links, so that the later ones find them warm.
 CHECK = Load(requests=2, fragmented=True, tokens=300, moves_bytes=True)
 CHECK_SECONDS = 120
-ENOUGH_SECONDS = 1.0  # A measure is not repeated once it has taken this long.
+ENOUGH_SECONDS = 0.3  # A measure is not repeated once it has taken this long for each repeat asked for.
 FAR_BEHIND = 2.0  # Nor is that of a peer which takes so many times as long as another.
 
 
@@ -36,7 +36,7 @@ def median(runs):
     return Run(*map(statistics.median, zip(*map(dataclasses.astuple, runs), strict=True)))
 
 
-class Session:
+class Entrant:
     """One contender's engines for one case. They are started again only after a failure, or for our other link."""
 
     def __init__(self, contender, board, repeats, limit):
@@ -91,7 +91,7 @@ class Session:
         while len(runs) < self._repeats:
             runs.append(self._deployment.run(load, link, self._limit))
             is_behind = peers and min(run.ms for run in runs) > FAR_BEHIND * min(peers)
-            if is_behind or time.monotonic() - began > ENOUGH_SECONDS * self._repeats / 3:
+            if is_behind or time.monotonic() - began > ENOUGH_SECONDS * self._repeats:
                 break
         return median(runs)
 

@@ -114,6 +114,8 @@ class Engine:
                     self._send([returned[request.request_id] for request in requests])
             if not computed and not self._ranks.lingers:
                 time.sleep(IDLE_STEP_SECONDS)
+
+    def usage(self):
         return self._ranks.each("usage")
 
     def _add(self, name, params):

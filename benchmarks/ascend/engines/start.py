@@ -15,7 +15,7 @@ _MODULES = (
     *("vllm.v1.engine.core", "vllm_ascend.ops", "vllm_ascend.worker.worker", "vllm_ascend.quantization"),
     *("vllm_ascend.attention.attention_v1", "vllm_ascend.attention.mla_v1", "vllm_ascend.worker.v2.model_runner"),
     *("vllm.model_executor.models.qwen3", "vllm.model_executor.models.deepseek_v2"),
-    "benchmarks.ascend.engines.engine",
+    *("transformers.models.qwen2.modeling_qwen2", "transformers.generation.utils", "benchmarks.ascend.engines.engine"),
 )
 
 
