@@ -11,6 +11,7 @@ namespace ascend_kv {
 namespace {
 
 using Triple = std::tuple<int64_t, int64_t, int64_t>;
+using RegionTuples = std::vector<std::tuple<int64_t, int64_t, bool>>;
 
 Plan read_plan(py::handle object) {
   const auto column = [&](const char* name) {
@@ -45,10 +46,14 @@ std::vector<Plan> read_plans(const py::iterable& objects) {
   return plans;
 }
 
-Copier make_copier(const std::vector<std::tuple<int64_t, int64_t, bool>>& tuples, std::shared_ptr<Npu> npu) {
+std::vector<Region> read_regions(const RegionTuples& tuples) {
   std::vector<Region> regions;
   for (const auto& [start, size, on_device] : tuples) regions.push_back({start, size, on_device});
-  return Copier(regions, std::move(npu));
+  return regions;
+}
+
+Copier make_copier(const RegionTuples& regions, std::shared_ptr<Npu> npu, const RegionTuples& allocations) {
+  return Copier(read_regions(regions), std::move(npu), read_regions(allocations));
 }
 
 void check(const Copier& copier, const py::iterable& objects) {
@@ -56,14 +61,35 @@ void check(const Copier& copier, const py::iterable& objects) {
   copier.regions().check(plans);
 }
 
-void copy(const Copier& copier, const py::iterable& objects) {
-  std::vector<Plan> plans = read_plans(objects);
-  const py::gil_scoped_release unlocked;
-  copier.copy(std::move(plans));
+// A pattern becomes bytes, so that Python can use it as a key.
+py::tuple to_python(const Matrix& matrix) {
+  const RowPattern& rows = matrix.pattern;
+  const py::bytes pattern(reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(int64_t));
+  return py::make_tuple(matrix.allocation, matrix.offset, matrix.height, pattern);
 }
 
-std::vector<size_t> calls_within_device(const Copier& copier, const py::iterable& objects) {
-  return copier.calls_within_device(read_plans(objects));
+py::list copy(const Copier& copier, const py::iterable& objects) {
+  std::vector<Plan> plans = read_plans(objects);
+  std::vector<Gather> gathers;
+  {
+    const py::gil_scoped_release unlocked;
+    gathers = copier.copy(std::move(plans));
+  }
+  py::list left;
+  for (const Gather& gather : gathers)
+    left.append(py::make_tuple(to_python(gather.source), to_python(gather.target), gather.row_bytes));
+  return left;
+}
+
+py::array_t<int64_t> rows_of(std::string_view bytes) {
+  RowPattern pattern(bytes.size() / sizeof(int64_t));
+  std::copy_n(bytes.data(), pattern.size() * sizeof(int64_t), reinterpret_cast<char*>(pattern.data()));
+  std::vector<int64_t> rows;
+  {
+    const py::gil_scoped_release unlocked;
+    rows = expand(pattern);
+  }
+  return py::array_t<int64_t>(static_cast<py::ssize_t>(rows.size()), rows.data());
 }
 
 py::object host_view(const Copier& copier, int64_t start, int64_t length) {
@@ -85,10 +111,11 @@ PYBIND11_MODULE(_native, module) {
       .def("free_host", &Npu::free_host, py::call_guard<py::gil_scoped_release>())
       .def_property_readonly("has_batches", &Npu::has_batches)
       .def_property_readonly("has_2d_copies", &Npu::has_2d_copies);
+  module.def("rows_of", &rows_of);
   py::class_<Copier>(module, "PlanRunner")
-      .def(py::init(&make_copier), py::arg("regions"), py::arg("npu") = py::none())
+      .def(py::init(&make_copier), py::arg("regions"), py::arg("npu") = py::none(),
+           py::arg("allocations") = RegionTuples{})
       .def("check", &check)
       .def("copy", &copy)
-      .def("calls_within_device", &calls_within_device)
       .def("host_view", &host_view);
 }

@@ -7,6 +7,7 @@ namespace {
 
 constexpr size_t kMaxBatch = 4096;       // No limit is documented; this is what Mooncake submits.
 constexpr int64_t kMaxPitch = 5000000;   // The documented limit on a 2D copy's width, applied to its pitches too.
+constexpr int64_t kMinHeight = 3;  // Any two ascending runs are evenly spaced, so scattered ones would leave the batch.
 constexpr int64_t kMaxHeight = 5242880;
 
 bool has_kind(const Entry& entry, acl::Kind kind) {
@@ -39,20 +40,21 @@ struct Npu::Rows {
   }
 };
 
-// The arguments of aclrtMemcpyBatchAsync, kept until the stream has finished in case CANN reads them late.
+// Single runs in one direction, as the arguments of aclrtMemcpyBatchAsync. They are kept until the stream has finished,
+// in case CANN reads them late.
 struct Npu::Batch {
-  Batch(const std::vector<Plan>& plans, acl::Kind kind, uint32_t device) : kind(kind) {
+  Batch(acl::Kind kind, uint32_t device) : kind(kind) {
     const acl::Location host{0, acl::kHost}, npu{device, acl::kDevice};
     attributes.source = kind == acl::kHostToDevice ? host : npu;
     attributes.target = kind == acl::kHostToDevice ? npu : host;
-    for (const Plan& plan : plans)
-      for (const Entry& entry : plan.entries)
-        if (has_kind(entry, kind))
-          for_each_run(entry.first, plan.repeats, [&](const Run& run) {
-            sources.push_back(pointer(run.source));
-            targets.push_back(pointer(run.target));
-            lengths.push_back(static_cast<size_t>(run.length));
-          });
+  }
+
+  void add(const Rows& rows) {
+    for (int64_t row = 0; row < rows.repeat.count; ++row) {
+      sources.push_back(pointer(rows.first.source + row * rows.repeat.source_stride));
+      targets.push_back(pointer(rows.first.target + row * rows.repeat.target_stride));
+      lengths.push_back(static_cast<size_t>(rows.first.length));
+    }
   }
 
   acl::Kind kind;
@@ -88,46 +90,45 @@ std::vector<Npu::Rows> Npu::rows_of(const Plan& plan, acl::Kind kind, const Regi
   return all;
 }
 
-size_t Npu::calls_within_device(const Plan& plan, const Regions& regions) const {
-  for (const Entry& entry : plan.entries)
-    if (!has_kind(entry, acl::kDeviceToDevice)) return 0;
-  size_t calls = 0;
-  for (const Rows& rows : rows_of(plan, acl::kDeviceToDevice, regions))
-    calls += has_2d_copies_ ? 1 : static_cast<size_t>(rows.repeat.count);
-  return calls;
+// To or from the host, a 2D copy is one task for the device, whereas a batch is one for each run.
+void Npu::enqueue(const std::vector<Plan>& plans, const Regions& regions, Batch& batch, acl::Stream stream) {
+  for (const Plan& plan : plans)
+    for (const Rows& rows : rows_of(plan, batch.kind, regions))
+      if (rows.repeat.count < kMinHeight || !enqueue_2d(rows, batch.kind, stream)) batch.add(rows);
+  enqueue(batch, stream);
 }
 
-bool Npu::enqueue(Batch& batch, acl::Stream stream) {
-  for (size_t i = 0; has_batches_ && i < batch.lengths.size(); i += kMaxBatch) {
+bool Npu::enqueue_2d(const Rows& rows, acl::Kind kind, acl::Stream stream) {
+  if (!has_2d_copies_) return false;
+  const auto [height, source_pitch, target_pitch] = rows.repeat;
+  const acl::Code code = api_.aclrtMemcpy2dAsync(
+      pointer(rows.first.target), static_cast<size_t>(target_pitch), pointer(rows.first.source),
+      static_cast<size_t>(source_pitch), static_cast<size_t>(rows.first.length), static_cast<size_t>(height), kind,
+      stream);
+  // A CANN from before 2D copies within a device may call that direction an invalid parameter.
+  const bool is_invalid = code == acl::kInvalidParam || code == acl::kRuntimeInvalidParam;
+  if (is_unsupported(code) || (is_invalid && kind == acl::kDeviceToDevice)) return has_2d_copies_ = false;
+  api_.check("aclrtMemcpy2dAsync", code);
+  return true;
+}
+
+void Npu::enqueue(Batch& batch, acl::Stream stream) {
+  size_t i = 0;
+  while (i < batch.lengths.size() && has_batches_ && batch.kind != acl::kDeviceToDevice) {
     const size_t count = std::min(kMaxBatch, batch.lengths.size() - i);
     const acl::Code code =
         api_.aclrtMemcpyBatchAsync(&batch.targets[i], &batch.lengths[i], &batch.sources[i], &batch.lengths[i], count,
                                    &batch.attributes, &batch.attribute_start, 1, &batch.failed_index, stream);
-    if (is_unsupported(code))
+    if (is_unsupported(code)) {
       has_batches_ = false;
-    else
+    } else {
       api_.check("aclrtMemcpyBatchAsync", code);
+      i += count;
+    }
   }
-  return has_batches_;
-}
-
-void Npu::enqueue(const Rows& rows, acl::Kind kind, acl::Stream stream) {
-  const auto [height, source_pitch, target_pitch] = rows.repeat;
-  const auto width = static_cast<size_t>(rows.first.length);
-  if (height > 1 && has_2d_copies_) {
-    const acl::Code code = api_.aclrtMemcpy2dAsync(pointer(rows.first.target), static_cast<size_t>(target_pitch),
-                                                   pointer(rows.first.source), static_cast<size_t>(source_pitch), width,
-                                                   static_cast<size_t>(height), kind, stream);
-    // A CANN from before 2D copies within a device may call that direction an invalid parameter.
-    const bool is_invalid = code == acl::kInvalidParam || code == acl::kRuntimeInvalidParam;
-    if (!is_unsupported(code) && !(is_invalid && kind == acl::kDeviceToDevice))
-      return api_.check("aclrtMemcpy2dAsync", code);
-    has_2d_copies_ = false;
-  }
-  for (int64_t row = 0; row < height; ++row)
-    api_.check("aclrtMemcpyAsync",
-               api_.aclrtMemcpyAsync(pointer(rows.first.target + row * target_pitch), width,
-                                     pointer(rows.first.source + row * source_pitch), width, kind, stream));
+  for (; i < batch.lengths.size(); ++i)
+    api_.check("aclrtMemcpyAsync", api_.aclrtMemcpyAsync(batch.targets[i], batch.lengths[i], batch.sources[i],
+                                                         batch.lengths[i], batch.kind, stream));
 }
 
 acl::Stream Npu::take_stream() {
@@ -156,16 +157,10 @@ void Npu::copy(const std::vector<Plan>& plans, const Regions& regions) {
   };
   if (std::none_of(plans.begin(), plans.end(), touches_device)) return;
 
-  Batch batches[] = {{plans, acl::kHostToDevice, index_}, {plans, acl::kDeviceToHost, index_}};
+  Batch batches[] = {{acl::kHostToDevice, index_}, {acl::kDeviceToHost, index_}, {acl::kDeviceToDevice, index_}};
   const acl::Stream stream = take_stream();
-  const auto enqueue_rows = [&](acl::Kind kind) {
-    for (const Plan& plan : plans)
-      for (const Rows& rows : rows_of(plan, kind, regions)) enqueue(rows, kind, stream);
-  };
   try {
-    for (Batch& batch : batches)
-      if (!enqueue(batch, stream)) enqueue_rows(batch.kind);
-    enqueue_rows(acl::kDeviceToDevice);  // Batches cannot stay within a device.
+    for (Batch& batch : batches) enqueue(plans, regions, batch, stream);
   } catch (...) {
     finish(stream);  // What was queued must not land after the caller has reused the memory.
     throw;

@@ -20,9 +20,6 @@ class Npu {
   // Runs those entries of checked plans that touch the device. Nothing is in flight when it returns or throws.
   void copy(const std::vector<Plan>& plans, const Regions& regions);
 
-  // The calls that `copy` needs for a checked plan; 0 unless all of it stays within the device.
-  size_t calls_within_device(const Plan& plan, const Regions& regions) const;
-
   // False if CANN lacks the call, or once it has refused it.
   bool has_batches() const { return has_batches_; }
   bool has_2d_copies() const { return has_2d_copies_; }
@@ -31,8 +28,9 @@ class Npu {
   struct Rows;
   struct Batch;
   static std::vector<Rows> rows_of(const Plan& plan, acl::Kind kind, const Regions& regions);
-  bool enqueue(Batch& batch, acl::Stream stream);
-  void enqueue(const Rows& rows, acl::Kind kind, acl::Stream stream);
+  void enqueue(const std::vector<Plan>& plans, const Regions& regions, Batch& batch, acl::Stream stream);
+  bool enqueue_2d(const Rows& rows, acl::Kind kind, acl::Stream stream);
+  void enqueue(Batch& batch, acl::Stream stream);
   acl::Stream take_stream();
   acl::Code finish(acl::Stream stream);
 

@@ -2,7 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from vllm_ascend_kv.memory.plan import Plan, Region
+from vllm_ascend_kv.memory.plan import Int64Array, Plan, Region
+
+# One side of a gather: its allocation's number, its offset there, its height, and the pattern of its rows. An empty
+# pattern means every row, in order.
+Matrix = tuple[int, int, int, bytes]
+
+def rows_of(pattern: bytes, /) -> Int64Array: ...
 
 class AclError(RuntimeError):
     """A failed ACL call, with its name and its code."""
@@ -21,15 +27,17 @@ class AclDevice:
 class PlanRunner:
     """Checks plans against its regions, and runs them on the host or through ACL. Threads may share it."""
 
-    def __init__(self, regions: Sequence[Region], npu: AclDevice | None = None) -> None: ...
+    def __init__(
+        self, regions: Sequence[Region], npu: AclDevice | None = None, allocations: Sequence[Region] = ()
+    ) -> None: ...
     def check(self, plans: Iterable[Plan], /) -> None:
         """Raise ValueError unless every run lies in one region."""
 
-    def copy(self, plans: Iterable[Plan], /) -> None:
-        """Check, then copy and wait without the GIL."""
+    def copy(self, plans: Iterable[Plan], /) -> list[tuple[Matrix, Matrix, int]]:
+        """Check, then copy and wait without the GIL.
 
-    def calls_within_device(self, plans: Iterable[Plan], /) -> list[int]:
-        """Check, then count each plan's ACL calls; 0 unless all of the plan stays within the device."""
+        Scattered runs within `allocations` are left to the caller, as gathers: a source, a target and a row's bytes.
+        """
 
     def host_view(self, start: int, length: int, /) -> memoryview | None:
         """These bytes in place, if one host region holds them."""

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <thread>
 
@@ -31,15 +32,34 @@ struct Memory {
   Region region;
 };
 
+// What PyTorch does with a gather.
+void run(const Gather& gather, const std::vector<Region>& allocations) {
+  const auto addresses = [&](const Matrix& matrix) {
+    std::vector<int64_t> rows(static_cast<size_t>(matrix.height));
+    std::iota(rows.begin(), rows.end(), 0);
+    if (!matrix.pattern.empty()) rows = expand(matrix.pattern);
+    for (int64_t& row : rows) {
+      EXPECT(0 <= row && row < matrix.height);
+      row = allocations[matrix.allocation].start + matrix.offset + row * gather.row_bytes;
+    }
+    return rows;
+  };
+  const std::vector<int64_t> sources = addresses(gather.source), targets = addresses(gather.target);
+  EXPECT(sources.size() == targets.size());
+  for (size_t i = 0; i < sources.size(); ++i) std::memcpy(pointer(targets[i]), pointer(sources[i]), gather.row_bytes);
+}
+
 void run_plans(const std::shared_ptr<Npu>& npu, bool from_device, bool to_device, unsigned seed) {
   aclrtSetDevice(0);
   std::mt19937_64 random(seed);
   const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % static_cast<uint64_t>(limit)); };
   const Memory source(*npu, from_device), target(*npu, to_device);
   for (int64_t i = 0; i < kSize; ++i) source.bytes()[i] = static_cast<char>(random());
-  const Copier copier({source.region, target.region}, npu);
+  std::vector<Region> allocations{source.region, target.region};
+  if (source.region.start > target.region.start) std::swap(allocations[0], allocations[1]);
+  const Copier copier({source.region, target.region}, npu, allocations);
 
-  int refused = 0;
+  int refused = 0, gathers = 0;
   for (int round = 0; round < 500; ++round) {
     // Targets are packed and end with the region; sources are anywhere, with any strides.
     const int64_t length = below(2) ? 32 * (1 + below(10)) : 1 + below(100), entries = 1 + below(3);
@@ -74,8 +94,7 @@ void run_plans(const std::shared_ptr<Npu>& npu, bool from_device, bool to_device
 
     std::memset(target.bytes(), 0, kSize);
     try {
-      copier.calls_within_device({plan});
-      copier.copy({plan});
+      for (const Gather& gather : copier.copy({plan})) run(gather, allocations), ++gathers;
       EXPECT(sound);
     } catch (const std::invalid_argument&) {
       EXPECT(!sound);
@@ -84,6 +103,7 @@ void run_plans(const std::shared_ptr<Npu>& npu, bool from_device, bool to_device
     EXPECT(std::memcmp(target.bytes(), expected.data(), kSize) == 0);
   }
   EXPECT(refused > 50 && refused < 450);
+  EXPECT((gathers > 0) == (from_device && to_device));
 }
 
 // Long runs to targets far apart bypass the cache, whatever their alignment.

@@ -10,12 +10,11 @@ import xxhash
 from vllm_ascend_kv import _native
 from vllm_ascend_kv.memory.cutting import cut, joined
 from vllm_ascend_kv.memory.device import Buffer, Device, Npu
-from vllm_ascend_kv.memory.gather import Allocations, Gather
+from vllm_ascend_kv.memory.gather import Gatherer
 from vllm_ascend_kv.memory.plan import Plan, Region
 
 BOUNCE_BYTES = 1 << 20  # The host buffer into which a checksum gathers its bytes.
 MIN_BYTES_IN_PLACE = 64 << 10  # For a checksum, shorter runs are quicker to gather than to hash one by one.
-MAX_CALLS_WITHOUT_GATHER = 8  # A PyTorch operation costs more to launch than an ACL copy.
 
 
 class Copier:
@@ -29,32 +28,18 @@ class Copier:
         self._device = device
         self._regions = list(regions)
         self._npu = device if isinstance(device, Npu) else None
-        self._native = _native.PlanRunner(self._regions, self._npu.acl if self._npu else None)
         self._bounce_lock = Lock()
         if self._npu:
             buffers = [self._npu.allocations.get(region.start) for region in regions]
-            self._allocations = Allocations([*tensors, *(buffer for buffer in buffers if buffer is not None)])
+            self._gatherer = Gatherer(self._npu, [*tensors, *(buffer for buffer in buffers if buffer is not None)])
+            self._native = _native.PlanRunner(self._regions, self._npu.acl, self._gatherer.allocations)
+        else:
+            self._native = _native.PlanRunner(self._regions)
 
     def copy(self, plans: Sequence[Plan]) -> None:
         """Return when the bytes have landed. If a run lies in no region, raise ValueError and move nothing."""
-        if self._npu:
-            plans, gathers = self._split(plans)
-            if gathers:
-                with self._npu.side_stream():
-                    for gather in gathers:
-                        gather.enqueue()
-        self._native.copy(plans)
-
-    def _split(self, plans: Sequence[Plan]) -> tuple[list[Plan], list[Gather]]:
-        """Give each plan to ACL or to PyTorch, whichever needs fewer device calls."""
-        for_acl, for_torch = [], []
-        for plan, calls in zip(plans, self._native.calls_within_device(plans), strict=True):
-            gathers = self._allocations.gathers(plan) if calls > MAX_CALLS_WITHOUT_GATHER else None
-            if gathers and sum(gather.device_calls for gather in gathers) < calls:
-                for_torch += gathers
-            else:
-                for_acl.append(plan)
-        return for_acl, for_torch
+        if gathers := self._native.copy(plans):
+            self._gatherer.run(gathers)
 
     def check_sources(self, plans: Sequence[Plan]) -> None:
         """Raise ValueError unless every source run lies in a region."""

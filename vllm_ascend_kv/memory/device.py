@@ -95,7 +95,8 @@ class Npu(Device):
         self.acl = _native.AclDevice(self.index, ACL_LIBRARY)
         # What `allocate` has returned, by address, so that a copier finds the tensor behind such a region.
         self.allocations: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self._side_stream = self._api.Stream(self.index)
+        # Ordinary streams share one queue of launches on the host, in which our work would wait behind the model's.
+        self._side_stream = self._api.SyncLaunchStream(self.index)
 
     @property
     def name(self) -> str:

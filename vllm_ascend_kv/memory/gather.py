@@ -1,76 +1,76 @@
-"""Scattered copies within an NPU, as PyTorch row gathers.
+"""Runs scattered copies within an NPU as PyTorch row gathers. csrc/gather.cpp finds them in a plan.
 
-ACL has no batched copy within a device, so a hundred scattered blocks would cost a hundred calls. Viewing each
-allocation as a matrix whose rows divide every run turns them into one `index_select` and one `index_copy_`.
+Packing a staging slot is one `index_select` for each tensor, and unpacking it one `index_copy_`. All layers of a
+request use the same rows, so an index is uploaded once and then found by its pattern.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from math import ceil
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from vllm_ascend_kv.memory.plan import Int64Array, Plan
+from vllm_ascend_kv import _native
+from vllm_ascend_kv.memory.device import Npu
+from vllm_ascend_kv.memory.plan import Region
 
-CHUNK_BYTES = 16 << 20  # Bounds the temporary between the two operations.
-MAX_ROWS = 1 << 20  # Bounds the indices.
+if TYPE_CHECKING:
+    from vllm_ascend_kv._native import Matrix
+
+CHUNK_BYTES = 16 << 20  # Bounds the temporary of a gather that is scattered on both sides.
+MAX_CACHED_ROWS = 1 << 20  # 8 MiB of indices on the device.
+MAX_CACHED_PATTERNS = 256
 WORD = torch.int32  # Moved bit for bit, and faster than single bytes.
 
 
-@dataclass(frozen=True)
-class Gather:
-    """A copy between two matrices on the device: row `rows[0, i]` of `source` goes to row `rows[1, i]` of `target`."""
+class Gatherer:
+    """Gathers within the whole allocations behind some tensors. Any number of threads may use it at once."""
 
-    source: torch.Tensor
-    target: torch.Tensor
-    rows: Int64Array
-
-    @property
-    def _rows_per_chunk(self) -> int:
-        return max(1, CHUNK_BYTES // int(self.source.shape[1] * self.source.element_size()))
-
-    @property
-    def device_calls(self) -> int:
-        return 1 + 2 * ceil(self.rows.shape[1] / self._rows_per_chunk)
-
-    def enqueue(self) -> None:
-        with torch.inference_mode():  # A cache that was allocated in this mode can only be written in it.
-            rows = torch.from_numpy(self.rows).to(self.source.device)
-            for sources, targets in rows.split(self._rows_per_chunk, dim=1):
-                self.target.index_copy_(0, targets, self.source.index_select(0, sources))
-
-
-class Allocations:
-    """The whole allocations behind some tensors, within which plans can become gathers. It never changes."""
-
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+    def __init__(self, npu: Npu, tensors: Iterable[torch.Tensor]) -> None:
+        self._npu = npu
         by_start = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors if tensor.numel()}
         self._bytes = [_whole_allocation(by_start[start]) for start in sorted(by_start)]
-        self._starts = np.array(sorted(by_start), np.int64)
-        self._ends = self._starts + np.array([len(memory) for memory in self._bytes], np.int64)
+        self._words = [memory[: len(memory) - len(memory) % WORD.itemsize].view(WORD) for memory in self._bytes]
+        self.allocations = [Region(memory.data_ptr(), len(memory), on_device=True) for memory in self._bytes]
+        self._indices: OrderedDict[bytes, torch.Tensor] = OrderedDict()  # By pattern, the least recently used first.
+        self._cached_rows = 0
+        self._lock = threading.Lock()
 
-    def gathers(self, plan: Plan) -> list[Gather] | None:
-        """The gathers that do a checked plan's work, or None if it leaves these allocations or needs too many rows."""
-        if not self._bytes or len(plan) * plan.runs_per_entry > MAX_ROWS:
-            return None
-        runs = plan.flattened()
-        addresses, lengths = np.stack([runs.source, runs.target]), runs.length
-        owners = np.searchsorted(self._starts, addresses, side="right") - 1
-        if (owners < 0).any() or (addresses + lengths > self._ends[owners]).any():
-            return None
-        offsets = addresses - self._starts[owners]
-        pairs = owners[0] * len(self._bytes) + owners[1]
-        gathers = []
-        for pair in np.unique(pairs):
-            source, target = divmod(int(pair), len(self._bytes))
-            gather = _gather(
-                self._bytes[source], self._bytes[target], offsets[:, pairs == pair], lengths[pairs == pair]
-            )
-            if gather is None:
-                return None
-            gathers.append(gather)
-        return gathers
+    def run(self, gathers: Sequence[tuple["Matrix", "Matrix", int]]) -> None:
+        """Return when the bytes have landed."""
+        # A cache that was allocated in inference mode can only be written in it.
+        with torch.inference_mode(), self._npu.side_stream():
+            indices = self._indices_for({side[3] for gather in gathers for side in gather[:2] if side[3]})
+            for source, target, row_bytes in gathers:
+                in_words = not (source[1] | target[1] | row_bytes) % WORD.itemsize
+                _gather(
+                    self._view(source, row_bytes, in_words),
+                    indices.get(source[3]),
+                    self._view(target, row_bytes, in_words),
+                    indices.get(target[3]),
+                )
+
+    def _view(self, matrix: "Matrix", row_bytes: int, in_words: bool) -> torch.Tensor:
+        allocation, offset, height, _ = matrix
+        memory, item = (self._words[allocation], WORD.itemsize) if in_words else (self._bytes[allocation], 1)
+        return memory.as_strided((height, row_bytes // item), (row_bytes // item, 1), offset // item)
+
+    def _indices_for(self, patterns: set[bytes]) -> dict[bytes, torch.Tensor]:
+        """Each pattern's rows on the device. Those that are new go up in one copy, which the host does not wait for."""
+        with self._lock:
+            if new := {pattern: _native.rows_of(pattern) for pattern in patterns if pattern not in self._indices}:
+                rows = torch.from_numpy(np.concatenate(list(new.values()))).pin_memory()
+                uploaded = rows.to(self._npu.torch_device, non_blocking=True)
+                self._indices.update(zip(new, uploaded.split([len(each) for each in new.values()]), strict=True))
+                self._cached_rows += len(rows)
+            for pattern in patterns:
+                self._indices.move_to_end(pattern)
+            found = {pattern: self._indices[pattern] for pattern in patterns}
+            while self._cached_rows > MAX_CACHED_ROWS or len(self._indices) > MAX_CACHED_PATTERNS:
+                self._cached_rows -= len(self._indices.popitem(last=False)[1])
+            return found
 
 
 def _whole_allocation(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,19 +78,17 @@ def _whole_allocation(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((elements,), (1,), 0).view(torch.uint8)
 
 
-def _gather(source: torch.Tensor, target: torch.Tensor, offsets: Int64Array, lengths: Int64Array) -> Gather | None:
-    """One gather for the runs between two allocations. `offsets` has a row for the source and one for the target."""
-    lows, highs = offsets.min(axis=1), (offsets + lengths).max(axis=1)
-    offsets = offsets - lows[:, None]
-    row_bytes = int(np.gcd(np.gcd.reduce(offsets, axis=None), np.gcd.reduce(lengths)))
-    counts = lengths // row_bytes
-    if counts.sum() > MAX_ROWS:
-        return None
-    row_in_run = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    rows = np.repeat(offsets // row_bytes, counts, axis=1) + row_in_run
-    dtype = WORD if np.gcd.reduce([row_bytes, *lows]) % WORD.itemsize == 0 else torch.uint8
-    source, target = (
-        memory[low:high].view(dtype).view(-1, row_bytes // dtype.itemsize)
-        for memory, low, high in zip((source, target), lows.tolist(), highs.tolist(), strict=True)
-    )
-    return Gather(source, target, np.ascontiguousarray(rows))
+def _gather(
+    source: torch.Tensor, source_rows: torch.Tensor | None, target: torch.Tensor, target_rows: torch.Tensor | None
+) -> None:
+    """A side without an index takes part with all its rows."""
+    if source_rows is None and target_rows is None:
+        target.copy_(source)
+    elif target_rows is None:
+        torch.index_select(source, 0, source_rows, out=target)
+    elif source_rows is None:
+        target.index_copy_(0, target_rows, source)
+    else:
+        step = max(1, CHUNK_BYTES // (source.shape[1] * source.element_size()))
+        for sources, targets in zip(source_rows.split(step), target_rows.split(step), strict=True):
+            target.index_copy_(0, targets, source.index_select(0, sources))

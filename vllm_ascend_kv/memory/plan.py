@@ -88,12 +88,12 @@ class Plan:
         repeats = tuple(Repeat(count, stride, stride) for count, stride, _ in self.repeats)
         return Plan(self.source, self.source, self.length, repeats)
 
-    def flattened(self) -> "Plan":
-        """One entry for each run, in order, without repeats or empty runs."""
-        addresses = np.stack([self.source, self.target])[:, self.length > 0]
-        for count, *strides in self.repeats:
-            addresses = (addresses[:, :, None] + np.outer(strides, np.arange(count))[:, None, :]).reshape(2, -1)
-        return Plan(addresses[0], addresses[1], self.length[self.length > 0].repeat(self.runs_per_entry))
+    def collapsed(self) -> "Plan":
+        """Make the innermost repeats part of each run, as far as both sides are contiguous."""
+        outer, width = [repeat for repeat in self.repeats if repeat.count != 1], int(self.length[0])
+        while outer and outer[-1].source_stride == outer[-1].target_stride == width:
+            width *= outer.pop().count
+        return Plan(self.source, self.target, self.length * (width // int(self.length[0])), tuple(outer))
 
     def merged(self) -> "Plan":
         """Join consecutive entries that are neighbours on both sides."""
@@ -127,8 +127,5 @@ def concatenated(plans: Sequence[Plan]) -> Plan:
 
 
 def strided_plan(source: int, target: int, width: int, repeats: Iterable[Repeat]) -> Plan:
-    """One entry, whose innermost repeats become part of its run as far as both sides are contiguous."""
-    outer = [repeat for repeat in repeats if repeat.count > 1]
-    while outer and outer[-1].source_stride == outer[-1].target_stride == width:
-        width *= outer.pop().count
-    return Plan(np.array([source]), np.array([target]), np.array([width]), tuple(outer))
+    """A plan of one entry, with runs as long as they can be."""
+    return Plan(np.array([source]), np.array([target]), np.array([width]), tuple(repeats)).collapsed()

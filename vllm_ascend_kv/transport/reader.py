@@ -57,7 +57,7 @@ class PendingRead:
         self.reader: PeerReader | None = None
         self.pieces: Iterator[RunBatch | Plan] = iter(())  # A batch is read directly, a plan through staging.
         self.next_piece: RunBatch | Plan | None = None
-        self.chunks = 0  # Staged chunks that were asked for, and that the peer has not yet confirmed.
+        self.chunks = 0  # Staged chunks that have started and not yet ended.
         self.direct_transfers = 0  # Those under way. They write straight into the targets.
         self.error: ReadError | None = None
 
@@ -76,7 +76,7 @@ class PendingRead:
 
 @dataclass(slots=True, eq=False)
 class _StagedChunk:
-    """A piece of a read that passes through a staging slot on each side.
+    """A piece of a read that passes through a staging slot of ours, and if its sources are short one of the peer's.
 
     1. Fetching: `request` is a `Fetch`, repeated until step 4 so that the peer's lease lasts.
     2. Packed: the peer has answered with `packed`. The chunk waits for a slot of ours and for room on the link.
@@ -84,14 +84,19 @@ class _StagedChunk:
     4. Freeing: `request` is a `Free`. The chunk is unpacked into the cache, and `slot` is given back.
     5. Confirmed: `Freed` names the same lease, so the peer's slot held this chunk throughout. Any other lease fails the
        read.
+
+    Whole blocks that only our side must spread out, as from a higher TP, are read into `slot` from the peer's cache.
+    Such a chunk starts at step 2 and ends when it is unpacked, and the peer takes no part.
     """
 
     read: PendingRead
     plan: Plan
-    request: Fetch | Free  # The latest message about this chunk, repeated until the next step.
-    sent: float
+    runs: Plan | None = None  # From the peer's cache to a slot at address 0, if the peer need not pack.
+    request: Fetch | Free | None = None  # The latest message about this chunk, repeated until the next step.
+    sent: float = 0.0
     packed: Packed | None = None
     slot: int = 0
+    transfers: int = 0  # Into `slot`, that have not ended.
 
 
 class PeerReader:
@@ -124,10 +129,11 @@ class PeerReader:
         self._failure: ReadError | None = None
         self._reads: set[PendingRead] = set()
         self._ready: deque[PendingRead] = deque()  # Reads that wait for their turn to start a piece.
-        self._awaiting_fetch: deque[PendingRead] = deque()  # Reads whose next piece needs a slot of the peer's.
+        self._awaiting_fetch: deque[PendingRead] = deque()  # Reads whose next piece is a chunk.
         self._chunks: dict[int, _StagedChunk] = {}
-        self._fetching = 0  # Chunks that hold or await a slot of the peer's.
-        self._packed: deque[_StagedChunk] = deque()  # Packed by the peer, and not yet in transfer.
+        self._fetching = 0  # Chunks that have started and have not landed in a slot of ours.
+        self._packed: deque[_StagedChunk] = deque()  # Ready on the peer, and waiting for a slot of ours.
+        self._slot_batches: deque[tuple[RunBatch, _StagedChunk]] = deque()  # Waiting for room on the link.
         self._transfers: deque[tuple[Poll, PendingRead | _StagedChunk]] = deque()
         self._unanswered_rounds = 0
         self._repeat_seconds = min(REPEAT_SECONDS, worker.options.lease_seconds / 4)
@@ -165,10 +171,16 @@ class PeerReader:
         for number, chunk in list(self._chunks.items()):
             if chunk.read is read:
                 del self._chunks[number]
-                if isinstance(chunk.request, Fetch):
+                if chunk.packed is None:
                     self._fetching -= 1
                 self._send(Free(number, 0))
-        self._packed = deque(chunk for chunk in self._packed if chunk.read is not read)
+        for chunk in [chunk for chunk in self._packed if chunk.read is read]:
+            self._packed.remove(chunk)
+            self._fetching -= 1
+        abandoned = [chunk for _, chunk in self._slot_batches if chunk.read is read]
+        self._slot_batches = deque(queued for queued in self._slot_batches if queued[1].read is not read)
+        for chunk in abandoned:
+            self._slot_transfer_ended(chunk)
         self._report_if_ended(read)
 
     def stop(self, error: ReadError) -> None:
@@ -230,7 +242,9 @@ class PeerReader:
         Silence is counted in rounds and not by the clock, so that a pause of this process is not held against the peer.
         """
         overdue: list[ReaderMessage] = [
-            chunk.request for chunk in self._chunks.values() if chunk.sent <= now - self._repeat_seconds
+            chunk.request
+            for chunk in self._chunks.values()
+            if chunk.request and chunk.sent <= now - self._repeat_seconds
         ]
         limit = self._worker.options.lease_seconds
         if self._connecting is None:
@@ -282,15 +296,16 @@ class PeerReader:
         """Start what the link and the slots have room for: packed chunks first, then each read's next piece in turn."""
         if (link := self._link) is None:
             return
-        while self._packed and len(self._transfers) < link.window and (slot := self._take_slot()):
-            chunk = self._packed.popleft()
-            assert chunk.packed is not None
-            chunk.slot = slot
-            self._start(link, RunBatch([chunk.packed.address], [slot], [chunk.plan.nbytes]), chunk)
         while True:
+            if self._slot_batches and len(self._transfers) < link.window:
+                self._start(link, *self._slot_batches.popleft())
+                continue
+            if self._packed and len(self._transfers) < link.window and (slot := self._take_slot()):
+                self._queue_transfers(link, self._packed.popleft(), slot)
+                continue
             if self._awaiting_fetch and self._fetching < SLOTS_PER_PEER:
                 read = self._awaiting_fetch.popleft()
-                self._fetch(read)
+                self._start_chunk(link, read)
             elif self._ready and len(self._transfers) < link.window:
                 read = self._ready.popleft()
                 if read.next_piece is None and not self._advance(read):
@@ -326,14 +341,27 @@ class PeerReader:
             poll = partial(_raise, error)
         self._transfers.append((poll, owner))
 
-    def _fetch(self, read: PendingRead) -> None:
-        plan = read.next_piece
+    def _start_chunk(self, link: Link, read: PendingRead) -> None:
+        plan, verify = read.next_piece, self._worker.options.verify
         assert isinstance(plan, Plan)
-        fetch = Fetch.of(next(_chunk_numbers), plan, self._worker.options.verify)
-        self._chunks[fetch.chunk] = _StagedChunk(read, plan, fetch, time.monotonic())
         self._fetching += 1
         read.chunks += 1
+        if plan.repeats and not verify:  # Only the peer can take the checksum of its cache.
+            runs = plan.packing(0).collapsed().merged()
+            if not runs.repeats and link.reads_directly(runs).all():
+                return self._packed.append(_StagedChunk(read, plan, runs))
+        fetch = Fetch.of(next(_chunk_numbers), plan, verify)
+        self._chunks[fetch.chunk] = _StagedChunk(read, plan, request=fetch, sent=time.monotonic())
         self._send(fetch)
+
+    def _queue_transfers(self, link: Link, chunk: _StagedChunk, slot: int) -> None:
+        if chunk.runs is not None:
+            batches = list(link.batches(chunk.runs.shifted(0, slot)))
+        else:
+            assert chunk.packed is not None
+            batches = [RunBatch([chunk.packed.address], [slot], [chunk.plan.nbytes])]
+        chunk.slot, chunk.transfers = slot, len(batches)
+        self._slot_batches.extend((batch, chunk) for batch in batches)
 
     def _finish_transfer(self) -> bool:
         """Handle the end of the oldest transfer, or return False if it is still under way."""
@@ -349,20 +377,29 @@ class PeerReader:
             owner.direct_transfers -= 1
             self._report_if_ended(owner)
         else:
-            if owner.read.error is None:
-                self._unpack(owner)
-            self._staging.incoming.give_back(self.peer.control, owner.slot)
+            self._slot_transfer_ended(owner)
         return True
 
-    def _unpack(self, chunk: _StagedChunk) -> None:
-        assert chunk.packed is not None
-        chunk.request, chunk.sent = Free(chunk.packed.chunk, chunk.packed.lease), time.monotonic()
+    def _slot_transfer_ended(self, chunk: _StagedChunk) -> None:
+        chunk.transfers -= 1
+        if chunk.transfers:
+            return
         self._fetching -= 1
-        self._send(chunk.request)  # Sent first, so that the peer's confirmation travels while we unpack.
+        if chunk.read.error is None:
+            self._unpack(chunk)
+        self._staging.incoming.give_back(self.peer.control, chunk.slot)
+        if chunk.runs is not None:
+            chunk.read.chunks -= 1
+            self._report_if_ended(chunk.read)
+
+    def _unpack(self, chunk: _StagedChunk) -> None:
+        if packed := chunk.packed:
+            chunk.request, chunk.sent = Free(packed.chunk, packed.lease), time.monotonic()
+            self._send(chunk.request)  # Sent first, so that the peer's confirmation travels while we unpack.
         copier = self._staging.copier
         try:
             copier.copy([chunk.plan.unpacking(chunk.slot)])
-            if self._worker.options.verify and copier.checksum([chunk.plan.reversed()]) != chunk.packed.checksum:
+            if packed and self._worker.options.verify and copier.checksum([chunk.plan.reversed()]) != packed.checksum:
                 self.fail(chunk.read, ReadError("checksum", f"KV from {self.peer.address} arrived damaged"))
         except Exception as error:
             self.fail(chunk.read, ReadError("device", f"unpacking failed: {error}"))

@@ -60,34 +60,54 @@ class Layer:
 
 
 @pytest.mark.parametrize(
-    ("place", "blocks", "heads", "acl_calls", "torch_calls"),
+    ("place", "blocks", "heads", "tasks"),
     [
-        pytest.param("host", SHUFFLED, HEADS, 1, 0, id="one batch to the host"),
-        pytest.param("host", SHUFFLED, 1, 2, 0, id="4800 head slices in two batches"),
-        pytest.param("device", np.arange(300), HEADS, 1, 0, id="consecutive strided blocks in one 2D copy"),
-        pytest.param("device", [7, 3], 1, 2, 0, id="a 2D copy for each block's head slice"),
-        pytest.param("device", SHUFFLED, HEADS, 0, 3, id="scattered blocks in one gather"),
-        pytest.param("device", SHUFFLED, 1, 0, 3, id="scattered head slices in one gather"),
+        pytest.param("host", np.arange(300), HEADS, 1, id="consecutive strided blocks to the host in one 2D copy"),
+        pytest.param("host", SHUFFLED, 1, 300, id="a 2D copy to the host for each block's head slice"),
+        pytest.param("device", [7, 3], HEADS, 2, id="a copy for each of a few blocks"),
+        pytest.param("device", np.arange(300), HEADS, 2, id="consecutive strided blocks in one gather"),
+        pytest.param("device", np.arange(300), 1, 2, id="consecutive blocks' head slices in one gather"),
+        pytest.param("device", SHUFFLED, HEADS, 2, id="scattered blocks in one gather"),
+        pytest.param("device", SHUFFLED, 1, 2, id="scattered head slices in one gather"),
     ],
 )
-def test_a_layer_takes_few_device_calls(npu, place, blocks, heads, acl_calls, torch_calls):
-    layer, before = Layer(place), npu.device_calls()
+def test_a_layer_takes_few_device_tasks(npu, place, blocks, heads, tasks):
+    layer, before = Layer(place), npu.device_tasks()
     layer.pack(blocks, heads)
-    assert (npu.device_calls() - before - npu.torch_calls, npu.torch_calls) == (acl_calls, torch_calls)
+    assert npu.device_tasks() - before <= tasks
 
     packed = layer.keys[blocks, :, :heads].clone()
     layer.keys.zero_()
-    before = npu.device_calls()
+    before = npu.device_tasks()
     layer.copier.copy([layer.packing(blocks, heads).reversed()])
-    assert npu.device_calls() - before == acl_calls + torch_calls
+    assert npu.device_tasks() - before <= tasks
     assert torch.equal(layer.keys[blocks, :, :heads], packed)
     assert layer.keys.count_nonzero() == packed.count_nonzero()
 
 
-def test_a_gather_is_cut_into_chunks(npu, monkeypatch):
+def test_scattered_blocks_go_to_the_host_in_a_batch(npu):
+    layer, before = Layer("host"), npu.device_calls()
+    layer.pack(np.sort(SHUFFLED)[::-1].copy())
+    assert npu.device_calls() - before == 1
+
+
+def test_an_index_is_uploaded_once_while_it_is_among_the_latest(npu, monkeypatch):
+    monkeypatch.setattr("vllm_ascend_kv.memory.gather.MAX_CACHED_ROWS", 2 * len(SHUFFLED))
+    layer, launches = Layer("device"), []
+    for shift in (0, 0, 1, 0, 2, 1):
+        before = npu.torch_calls
+        layer.pack(np.roll(SHUFFLED, shift))
+        launches.append(npu.torch_calls - before)
+    assert launches == [2, 1, 2, 1, 2, 2]
+
+
+def test_a_gather_that_is_scattered_on_both_sides_is_cut_into_chunks(npu, monkeypatch):
     monkeypatch.setattr("vllm_ascend_kv.memory.gather.CHUNK_BYTES", 128 * BLOCK_BYTES)
-    Layer("device").pack(SHUFFLED)
+    layer, places = Layer("device"), SHUFFLED[::-1].copy()
+    plan = layer.packing(SHUFFLED, HEADS)
+    layer.copier.copy([Plan(plan.source, layer.buffer.region.start + places * BLOCK_BYTES, plan.length)])
     assert npu.torch_calls == 1 + 2 * 3
+    assert torch.equal(layer.buffer.tensor.view(torch.bfloat16).view(layer.keys.shape)[places], layer.keys[SHUFFLED])
 
 
 def test_a_cache_that_was_allocated_in_inference_mode_is_written(npu):
@@ -95,7 +115,7 @@ def test_a_cache_that_was_allocated_in_inference_mode_is_written(npu):
         layer = Layer("device")
         layer.buffer.tensor.zero_()
     layer.copier.copy([layer.packing(SHUFFLED, HEADS).reversed()])
-    assert npu.torch_calls == 3
+    assert npu.torch_calls == 2
     assert not layer.keys[SHUFFLED].any()
 
 
@@ -117,8 +137,8 @@ def test_a_cann_without_batches_gets_a_loop():
 def test_a_call_that_the_chip_refuses_is_tried_once(npu, call, code, place):
     layer, before = Layer(place), npu.acl.calls(call)
     npu.acl.fail(call, code)
-    layer.pack([1, 2, 3])
-    layer.pack([4, 5, 6])
+    layer.pack([1, 2, 3, 0])
+    layer.pack([4, 5, 6, 0])
     assert npu.acl.calls(call) - before == 1
 
 
@@ -127,8 +147,8 @@ def test_a_call_that_the_chip_refuses_is_tried_once(npu, call, code, place):
     [
         ("aclrtCreateStream", 0, "host", [1], HEADS),
         ("aclrtMemcpyAsync", 1, "device", [3, 2, 1], HEADS),
-        ("aclrtMemcpy2dAsync", 1, "device", [3, 1], 1),
-        ("aclrtMemcpyBatchAsync", 1, "host", SHUFFLED, 1),
+        ("aclrtMemcpy2dAsync", 1, "host", [3, 1], 1),
+        ("aclrtMemcpyBatchAsync", 0, "host", [1, 2, 3, 0], HEADS),
         ("aclrtSynchronizeStream", 0, "host", [1], HEADS),
     ],
 )

@@ -1,5 +1,6 @@
 """What every transport must do, against a peer in another process."""
 
+import time
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -23,10 +24,16 @@ from tests.support.transport.movers import (
 from vllm_ascend_kv.control.channel import Peer
 from vllm_ascend_kv.memory.plan import Plan, Repeat
 from vllm_ascend_kv.transport import mooncake_engine
+from vllm_ascend_kv.transport.messages import Fetch
 
 MIB = 1 << 20
 
+# As from a higher TP: blocks that are whole on the peer become every other row of ours.
+_BLOCKS = np.random.default_rng(0).permutation(24) * 512 << 10
+FROM_A_HIGHER_TP = Plan(_BLOCKS[::-1].copy(), 2 * _BLOCKS, np.full(24, 8192), (Repeat(64, 8192, 16384),))
+
 PLANS = {
+    "whole blocks into head slices": [FROM_A_HIGHER_TP],
     "nothing": [Plan.of([], [], []), Plan.of([5], [5], [0])],
     "one byte": [Plan.of([CACHE - 1], [0], [1])],
     "small runs": [shuffled(4096, 8 * MIB)],
@@ -75,6 +82,24 @@ def test_plans_move_their_bytes_and_no_others(new_side, peer, options):
             assert side.read(peer, plans).result(PATIENCE) is None, name
             assert side.holds(peer, plans), name
         assert side.slots_in_use() == peer.ask("slots_in_use").answer() == 0
+
+
+def test_over_mooncake_the_peer_packs_no_whole_blocks(setup, new_side, peer):
+    with new_side() as side, patch.object(Fetch, "of", wraps=Fetch.of) as fetch:
+        assert side.read(peer, [FROM_A_HIGHER_TP]).result(PATIENCE) is None
+        assert fetch.called != setup.startswith("mooncake")
+
+
+def test_cancelled_reads_of_whole_blocks_give_their_slots_back(new_side, peer):
+    with new_side() as side:
+        for delay in (0, 0.001, 0.002, 0.005, 0.01, 0.02):
+            read = side.read(peer, [FROM_A_HIGHER_TP] * 4)
+            time.sleep(delay)
+            read.read.cancel()
+            read.result(PATIENCE)
+        assert side.read(peer, [FROM_A_HIGHER_TP]).result(PATIENCE) is None
+        assert side.holds(peer, [FROM_A_HIGHER_TP])
+        eventually(lambda: side.slots_in_use() == 0)
 
 
 def test_many_reads_at_once_from_a_peer_with_less_staging(setup, new_side, peer):

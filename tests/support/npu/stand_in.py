@@ -13,6 +13,14 @@ from torch.overrides import TorchFunctionMode
 from tests.support.npu.acl import COPY_CALLS, load_acl
 from vllm_ascend_kv.memory import device as device_module
 
+_LAUNCHES = (
+    torch.Tensor.to,
+    torch.Tensor.copy_,
+    torch.Tensor.index_select,
+    torch.index_select,
+    torch.Tensor.index_copy_,
+)
+
 
 class Probe(TorchFunctionMode):
     """While it is entered, it counts PyTorch's operations that would be device calls."""
@@ -22,11 +30,16 @@ class Probe(TorchFunctionMode):
         self.acl, self.torch_calls = acl, 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.torch_calls += function in (torch.Tensor.to, torch.Tensor.index_select, torch.Tensor.index_copy_)
+        self.torch_calls += function in _LAUNCHES
+        if function is torch.Tensor.to and not (kwargs or {}).get("non_blocking"):
+            torch.npu.violate("a blocking upload waits for its stream")
         return function(*args, **(kwargs or {}))
 
     def device_calls(self):
         return self.torch_calls + self.acl.calls(*COPY_CALLS)
+
+    def device_tasks(self):
+        return self.torch_calls + self.acl.tasks()
 
     def take_violations(self):
         return self.acl.take_violations()
@@ -41,6 +54,8 @@ def stand_in_npu(index=3, old_cann=False):
 
     @contextmanager
     def counted_stream(stream):
+        if not isinstance(stream, streams.SyncLaunchStream):
+            rules.violate("work on an ordinary stream waits behind the model's launches")
         with streams.stream(stream), probe:
             yield
 

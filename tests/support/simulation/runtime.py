@@ -19,7 +19,7 @@ from vllm_ascend_kv.connectors.handoff import worker as handoff_worker
 from vllm_ascend_kv.connectors.store import worker as store_worker
 from vllm_ascend_kv.control.channel import TICK_SECONDS, Peer
 from vllm_ascend_kv.handoff import layer_watcher
-from vllm_ascend_kv.memory.cutting import RunBatch
+from vllm_ascend_kv.memory.cutting import RunBatch, split_entries
 from vllm_ascend_kv.transport.messages import Endpoint
 from vllm_ascend_kv.transport.mover import ReadError
 
@@ -145,7 +145,9 @@ class Mover:
         self._host.maybe_fail()
         read, runtime = SimpleNamespace(error=None), self._runtime
         read.cancel = lambda: setattr(read, "error", read.error or ReadError("cancelled"))
-        runs = [run for plan in plans for run in zip(*RunBatch.of(plan.flattened()), strict=True)]
+        runs = [
+            run for plan in plans for run in zip(*RunBatch.of(split_entries(plan, int(plan.length.max()))), strict=True)
+        ]
 
         def take():
             if runtime.channels[endpoint.control]._host.dead or runtime.chance(runtime.weather.read_error):

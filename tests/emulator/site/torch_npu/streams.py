@@ -90,6 +90,10 @@ class Stream(torch.Stream):
         other.land()
 
 
+class SyncLaunchStream(Stream):
+    """A stream whose work bypasses the queue of launches that all ordinary streams share on the host."""
+
+
 class Event:
     """A position on a stream. Asking about it lands nothing."""
 
