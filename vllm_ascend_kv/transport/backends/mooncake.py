@@ -132,10 +132,9 @@ class _TcpLink(Link):
 class _AscendLink(BlockingLink):
     """Reads from one peer with the blocking batches of Mooncake's `ascend` protocol."""
 
-    DIRECT_BYTES = 128 << 10
     BATCH_BYTES = 32 << 20
     BATCH_RUNS = 1024
-    FEW_RUNS = 64  # A plan with no more runs than this is read directly, however short they are.
+    FEW_RUNS = 16  # A plan with no more runs than this is read directly, however short they are.
     ATTEMPTS = 2  # How often Mooncake tries a read. Each attempt may connect and then transfer.
 
     def __init__(
@@ -143,10 +142,12 @@ class _AscendLink(BlockingLink):
     ) -> None:
         super().__init__(device, wake)
         self._raw, self._name = raw, name
-        self.mode, self.chip = mode, chip
+        # From these sizes on, a run moves faster than staging would move it. By HIXL's published speeds, each run costs
+        # about 1 us in hixl_cs, and in the other modes 23 us on an A2 and 3 to 5 us on an A3.
+        self._direct_bytes = 4 << 10 if mode is LinkMode.HIXL_CS else 256 << 10 if chip is Chip.A2 else 64 << 10
 
     def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
-        shortest = self.DIRECT_BYTES if len(plan) > self.FEW_RUNS else 0
+        shortest = self._direct_bytes if len(plan) > self.FEW_RUNS else 0
         return plan.length >= shortest
 
     def batches(self, plan: Plan) -> Iterator[RunBatch]:
