@@ -168,8 +168,6 @@ def test_a_name_selects_its_connector_alone_and_with_the_package_as_module_path(
 @pytest.mark.parametrize("name", CONNECTORS)
 def test_a_name_selects_its_connector_with_its_own_module_as_module_path(name):
     module, class_name = CONNECTORS[name]
-    if name != class_name and not hasattr(importlib.import_module(module), name):
-        pytest.xfail(f"{module} lacks the old name {name}")
     assert selected(name, module) is getattr(vllm_ascend_kv, class_name)
 
 
