@@ -237,8 +237,10 @@ class StoreScheduler:
                 self._loaded.remove(request_id)
                 runs_after_load.append(stop - start)
             if admitted and blocks is not None:
-                if state.stop > start and state.request.num_preemptions:
-                    self._recorder.record("recomputed_tokens_total", min(state.stop, state.request.num_tokens) - start)
+                # The last token had not run before, and `state.stop` may count rejected drafts.
+                recomputed = min(state.stop, state.request.num_tokens - 1) - start
+                if recomputed > 0 and state.request.num_preemptions:
+                    self._recorder.record("recomputed_tokens_total", recomputed)
                 state.tables = [list(table) for table in blocks]
                 state.start = 0
                 state.saved = [0] * len(blocks)

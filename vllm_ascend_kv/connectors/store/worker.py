@@ -144,7 +144,8 @@ class StoreWorker:
         if not (in_this_step := [load for load in step.loads if not load.request_id]):
             return
         moves = [move for load in in_this_step for move in load.moves]
-        late = [name for name in self._layers if name in self._layers_to_load_late(step)]
+        hooked = self._layers_to_load_late(step)
+        late = [name for name in self._layers if name in hooked]
         early = [name for name in self._layers if name not in late]
         self._layer_loads = {_BEFORE_FORWARD: self._load(event, moves, early)}
         self._layer_loads |= {name: self._load(event, moves, [name]) for name in late}
