@@ -18,7 +18,7 @@ class Contender(NamedTuple):
 
     label: str
     engine: Callable[[int], tuple[dict, dict]] | None = None
-    door: str | None = None  # One of the protocols of `doors.Door`. Ours use our proxy.
+    router: str | None = None  # One of the protocols of `routers.Router`. Ours use our proxy.
     params: Callable[[str, int], dict] = lambda host, port: {}
     layout: str = "split"
     layerwise: bool = False
@@ -27,7 +27,7 @@ class Contender(NamedTuple):
 
     @property
     def is_peer(self):
-        return self.door is not None
+        return self.router is not None
 
 
 def ours(connector):

@@ -80,7 +80,7 @@ def deploy(options, block_size, cache_tokens):
             with deployment.turn():
                 if deployment.contender.spins:
                     demote_spinning_threads(deployment.engines)
-                _open_door(deployment, options.host, stack)
+                _start_router(deployment, options.host, stack)
         yield sorted(fleet, key=lambda deployment: deployment.name != SINGLE)
 
 
@@ -104,7 +104,7 @@ def _launch(name, model, flags, stack):
     return Deployment(name, contender, engines[0].url, engines[-1].url, ports[0], engines)
 
 
-def _open_door(deployment, host, stack):
+def _start_router(deployment, host, stack):
     contender, deployment.url = deployment.contender, deployment.decode_url
     if contender.engine is None:
         return
@@ -115,12 +115,12 @@ def _open_door(deployment, host, stack):
         return
     address = f"{host}:{free_port()}"
     params = contender.params(urlsplit(deployment.prefill_url).hostname, deployment.peer_port)
-    command = [sys.executable, "-m", "benchmarks.compare.doors", contender.door, address]
+    command = [sys.executable, "-m", "benchmarks.compare.routers", contender.router, address]
     command += [tap.url, deployment.decode_url, json.dumps(params)]
-    door = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-    stack.callback(door.kill)
-    if not door.stdout.readline():
-        raise RuntimeError(f"the door of {deployment.name} did not start")
+    router = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+    stack.callback(router.kill)
+    if not router.stdout.readline():
+        raise RuntimeError(f"the router of {deployment.name} did not start")
     deployment.url = f"http://{address}"
 
 

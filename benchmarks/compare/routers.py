@@ -1,6 +1,6 @@
 """A router for each peer's protocol, on the same libraries as our proxy. It only sends the requests to P and D.
 
-Usage: python -m benchmarks.compare.doors PROTOCOL HOST:PORT PREFILL_URL DECODE_URL PARAMS_JSON
+Usage: python -m benchmarks.compare.routers PROTOCOL HOST:PORT PREFILL_URL DECODE_URL PARAMS_JSON
 """
 
 import asyncio
@@ -17,7 +17,7 @@ PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 DECODE = {"do_remote_decode": False, "do_remote_prefill": True}
 
 
-class Door:
+class Router:
     """A minimal router before one P and one D. `protocol` names the method that orders the two requests."""
 
     def __init__(self, protocol, address, prefill_url, decode_url, params):
@@ -84,4 +84,4 @@ class Door:
 
 
 if __name__ == "__main__":
-    uvloop.run(Door(*sys.argv[1:]).serve())
+    uvloop.run(Router(*sys.argv[1:]).serve())

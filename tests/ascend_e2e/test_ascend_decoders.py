@@ -46,8 +46,8 @@ def prefill_first(p, d, prompts):
         for answer in together(p.url, prompts, max_tokens=1, kv_transfer_params={"do_remote_decode": True})
     ]
     with ThreadPoolExecutor(len(prompts)) as threads:
-        legs = [{"max_tokens": ANSWER_TOKENS, "kv_transfer_params": ticket} for ticket in tickets]
-        return list(threads.map(lambda prompt, fields: complete(d.url, prompt, **fields), prompts, legs))
+        on_d = [{"max_tokens": ANSWER_TOKENS, "kv_transfer_params": ticket} for ticket in tickets]
+        return list(threads.map(lambda prompt, fields: complete(d.url, prompt, **fields), prompts, on_d))
 
 
 @pytest.mark.parametrize(

@@ -59,10 +59,10 @@ def test_each_dp_rank_loads(deployed, rank):
     assert_grows(loaded, before, 199)
 
 
-@pytest.mark.parametrize("door", [vllm_router, Metaserver])
-def test_other_routers(deployed, door):
+@pytest.mark.parametrize("start_router", [vllm_router, Metaserver])
+def test_other_routers(deployed, start_router):
     _, p, d = deployed
-    with door(p.url, d.url) as router:
+    with start_router(p.url, d.url) as router:
         for length in (129, 300):
             assert_loaded_and_right(router.url, d, fresh(length))
         assert_drained(p, d)

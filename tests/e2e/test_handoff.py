@@ -1,4 +1,4 @@
-"""Two real engines of each hand-off connector, behind each of the three front doors."""
+"""Two real engines of each hand-off connector, behind each of the three kinds of router."""
 
 import json
 import re
@@ -98,9 +98,9 @@ def test_many_requests_at_once(pair, reference):
     assert_drained(pair.p, pair.d)
 
 
-@pytest.mark.parametrize("door", [vllm_router, Metaserver], ids=["p-first", "d-first"])
-def test_other_routers(pair, reference, door):
-    with door(pair.p.url, pair.d.url) as router:
+@pytest.mark.parametrize("start_router", [vllm_router, Metaserver], ids=["p-first", "d-first"])
+def test_other_routers(pair, reference, start_router):
+    with start_router(pair.p.url, pair.d.url) as router:
         for length in (1, B + 1, 200):
             assert_handed_off(router.url, pair.d, reference, fresh_prompt(length))
         for _ in range(2):

@@ -37,7 +37,7 @@ class LayerWatcher:
     """
 
     def __init__(self, device: Device, announce: Callable[[list[PrefillChunk], list[int]], None]) -> None:
-        self.alarm = ErrorLatch()
+        self.errors = ErrorLatch()
         self._device = device
         self._announce = announce
         self._jobs: deque[_Call | _Layers] = deque()
@@ -69,7 +69,7 @@ class LayerWatcher:
         self._thread.join()
 
     def _run(self) -> None:
-        with self.alarm.guard():
+        with self.errors.guard():
             self._device.enter_thread()
         while not self._closed:
             self._wake.wait(COLLECT_SECONDS if self._chunks else None)
@@ -78,7 +78,7 @@ class LayerWatcher:
 
     def _do_jobs(self) -> None:
         while self._jobs:
-            with self.alarm.guard():
+            with self.errors.guard():
                 self._do(self._jobs.popleft())
 
     def _do(self, job: _Call | _Layers) -> None:

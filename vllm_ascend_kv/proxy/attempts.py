@@ -277,5 +277,6 @@ def _warn_of_no_pairing(transfer: HandoffAttempt) -> None:
     absent = [str(engine) for role, engine in transfer.engines.items() if not transfer.has_registered(role)]
     cause = "the engines made different prompts; compare their tokenizers, chat templates and, for media, model paths"
     if absent:
-        cause = f"{' and '.join(absent)} never called back; check --kv-transfer-config there and --callback-host here"
+        remedy = "check --kv-transfer-config there, --callback-host here, and that ASCEND_KV_SECRET is the same"
+        cause = f"{' and '.join(absent)} never called back; {remedy}"
     logger.warning("Transfer %s moved no KV: %s", transfer.id, cause)

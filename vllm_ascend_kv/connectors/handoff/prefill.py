@@ -80,7 +80,7 @@ class PrefillSide:
         if recurrent and compat.skips_external_kv(request):
             raise ValueError("recurrent state cannot be handed off for a request that scores its prompt")
         claims = 1
-        greet = None  # The decode engine to send HELLO to.
+        hello_to = None  # The decode engine to send HELLO to.
         if params.invitation:
             key = OfferKey(params.invitation.transfer, digest)
             claims = params.invitation.claims
@@ -89,12 +89,12 @@ class PrefillSide:
             if (ticket := next(ours, None)) is None:
                 return
             key = OfferKey(ticket.transfer, digest)
-            greet = context.params_parser.peer_of(ticket)
+            hello_to = context.params_parser.peer_of(ticket)
         else:
             key = OfferKey(secrets.token_hex(16), digest)
         is_reused = self.book.get(request.request_id) is not None  # By a client that chooses its ids.
         name = f"{request.request_id}-{secrets.token_hex(4)}" if is_reused else request.request_id
-        offer = self.book.add(name, key, claims, time.monotonic(), greet)
+        offer = self.book.add(name, key, claims, time.monotonic(), hello_to)
         if offer is None:
             raise ValueError("too many offers are open")
         offer.is_shared = not params.invitation and not params.tickets  # Its ticket goes back with P's reply.

@@ -131,7 +131,7 @@ class HandoffWorker:
         self._layer_watcher.expect([])
 
     def take_completions(self) -> Completions:
-        self._layer_watcher.alarm.check()
+        self._layer_watcher.errors.check()
         with self._completions_lock:
             if self._idle and self._unreported_loads and not self._completions.received:
                 self._completions_lock.wait(IDLE_WAIT_SECONDS)
@@ -162,7 +162,7 @@ class HandoffWorker:
         return self._mover.read(read.source.rank.endpoint, read.plans, functools.partial(self._read_ended, read))
 
     def _read_ended(self, read: LayerRead, error: ReadError | None) -> None:
-        with self._lock, self._layer_watcher.alarm.guard():
+        with self._lock, self._layer_watcher.errors.guard():
             if self._loader.read_ended(read, Failure(error.cause, str(error)) if error else None, time.monotonic()):
                 self._trace("received", read.load.order.key.transfer, read.layers.items(), time.time())
 
@@ -184,7 +184,7 @@ class HandoffWorker:
                 self._loader.receive(sender, message, time.monotonic())
 
     def _tick(self) -> None:
-        with self._lock, self._layer_watcher.alarm.guard():
+        with self._lock, self._layer_watcher.errors.guard():
             self._announcer.tick(time.monotonic())
             self._loader.tick(time.monotonic())
 
