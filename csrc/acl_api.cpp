@@ -4,13 +4,22 @@
 
 namespace ascend_kv::acl {
 
-Api::Api(const std::string& library) {
-  void* handle = dlopen(library.c_str(), RTLD_NOW);  // Never closed: the runtime has threads of its own.
-  if (!handle) throw Error("cannot load CANN's runtime; source its set_env.sh (" + std::string(dlerror()) + ")");
+// Never closed: CANN's libraries have threads of their own.
+Library::Library(const std::string& name) : name_(name), handle_(dlopen(name.c_str(), RTLD_NOW)) {
+  if (!handle_) throw Error("cannot load a library of CANN's; source its set_env.sh (" + std::string(dlerror()) + ")");
+}
 
-#define LOAD(name) (name = reinterpret_cast<decltype(name)>(dlsym(handle, #name)))
-#define REQUIRE(name) \
-  if (!LOAD(name)) throw Error(library + " lacks " #name)
+void* Library::find(const char* function, bool required) const {
+  void* address = dlsym(handle_, function);
+  if (!address && required) throw Error(name_ + " lacks " + function);
+  return address;
+}
+
+#define LOAD(function) library.load(function, #function, /*required=*/false)
+#define REQUIRE(function) library.load(function, #function)
+
+Api::Api(const std::string& name) {
+  const Library library(name);
   REQUIRE(aclGetRecentErrMsg);
   REQUIRE(aclrtMallocHost);
   REQUIRE(aclrtFreeHost);
@@ -19,14 +28,23 @@ Api::Api(const std::string& library) {
   REQUIRE(aclrtMemcpyAsync);
   LOAD(aclrtMemcpy2dAsync);
   LOAD(aclrtMemcpyBatchAsync);
-#undef REQUIRE
-#undef LOAD
 }
 
-void Api::check(const char* call, Code code) const {
+ContextApi::ContextApi(const std::string& name) : Api(name) {
+  const Library library(name);
+  REQUIRE(aclrtCreateContext);
+  REQUIRE(aclrtDestroyContext);
+  REQUIRE(aclrtGetCurrentContext);
+  REQUIRE(aclrtSetCurrentContext);
+  REQUIRE(aclrtSetStreamFailureMode);
+  REQUIRE(aclrtSynchronizeStreamWithTimeout);
+  REQUIRE(aclrtStreamAbort);
+}
+
+void Api::check(const char* call, Code code, const char* library) const {
   if (code == kSuccess) return;
   const char* detail = aclGetRecentErrMsg();
-  throw Error(std::string(call) + " failed with ACL error " + std::to_string(code) +
+  throw Error(std::string(call) + " failed with " + library + " error " + std::to_string(code) +
               (detail && *detail ? std::string(": ") + detail : ""));
 }
 

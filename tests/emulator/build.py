@@ -33,7 +33,7 @@ def compile_cpp(name, *arguments, unkeyed=()):
 
 
 def compile_against_acl(name, *arguments):
-    assert (ACL_HEADERS / "acl").exists(), "The ACL headers are missing: run `make setup`"
+    assert (ACL_HEADERS / "third_party").exists(), "CANN's headers are missing: run `make setup`"
     flags = ("-std=c++17", "-Wall", "-Wextra", "-Werror", "-pthread")
     folders = ("-isystem", ACL_HEADERS, f"-I{ROOT / 'csrc'}", f"-I{NATIVE}")
     headers = hashlib.sha256(b"".join(map(Path.read_bytes, sorted((ROOT / "csrc").glob("*.h")))))
@@ -44,6 +44,13 @@ def acl_library(*flags):
     """CANN's runtime. Once it is loaded, the copier's `dlopen` finds it by its soname."""
     shared = ("-shared", "-fPIC", "-Wl,-soname,libascendcl.so")
     return compile_against_acl("libascendcl.so", *shared, *flags, NATIVE / "libascendcl.cpp")
+
+
+def hccl_library(*flags):
+    """HCCL, which the transport's `dlopen` finds in the same way. It uses the libascendcl that was loaded first."""
+    runtime = acl_library(*flags)
+    shared = ("-shared", "-fPIC", "-Wl,-soname,libhccl.so", f"-Wl,-rpath,{runtime.parent}")
+    return compile_against_acl("libhccl.so", *shared, *flags, NATIVE / "libhccl.cpp", runtime)
 
 
 def device_library():

@@ -32,6 +32,8 @@ def test_a_wheel_built_from_the_sdist_copies_and_links_neither_cann_nor_torch(tm
 
     (extension,) = site.glob("vllm_ascend_kv/_native*.so")
     assert run(sys.executable, "-c", COPY, cwd=site) == f"{extension} [0, 1, 2, 3, 0, 1, 2, 3]"
-    libraries = [line.split()[0] for line in run("ldd", extension, cwd=site).splitlines()]
-    assert not [name for name in libraries if "torch" in name or "ascend" in name]
-    assert (site / "vllm_ascend_kv" / "_native.pyi").exists()
+    for module in ("_native", "_hccl"):
+        (extension,) = site.glob(f"vllm_ascend_kv/{module}*.so")
+        libraries = [line.split()[0] for line in run("ldd", extension, cwd=site).splitlines()]
+        assert not [name for name in libraries if "torch" in name or "ascend" in name or "hccl" in name]
+        assert (site / "vllm_ascend_kv" / f"{module}.pyi").exists()

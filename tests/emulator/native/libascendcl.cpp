@@ -1,8 +1,11 @@
 // A stand-in for CANN's runtime, compiled against the vendor's headers. Memory from aclrtMallocHost is host memory;
 // all other memory counts as the device's. Copies are deferred until their stream is synchronised.
+// A task that fails on a stream which stops on failure fails every later call in that stream's context.
 #include <acl/acl.h>
 
 #include <algorithm>
+#include <chrono>
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -10,6 +13,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "libascendcl.h"
@@ -21,7 +25,26 @@ struct Copy {
   const void* source;
   size_t length;
 };
-using Stream = std::vector<Copy>;
+
+// A device's default context, which is the model's, or one from aclrtCreateContext.
+struct Context {
+  int32_t device;
+  bool is_default;
+  aclError failure = ACL_SUCCESS;
+  int communicators = 0;
+};
+
+// Copies that wait for a synchronisation, and tasks that run in turn on threads of their own.
+struct Stream {
+  explicit Stream(Context* context) : context(context) {}
+  bool is_idle() const { return ended == launched; }
+
+  Context* context;
+  std::vector<Copy> copies;
+  size_t launched = 0, ended = 0;
+  bool stops_on_failure = false, has_failed = false, abort_was_tried = false;
+  std::atomic<bool> aborted{false};
+};
 
 struct Fault {
   int successes;
@@ -30,6 +53,8 @@ struct Fault {
 
 struct Runtime {
   std::mutex mutex;
+  std::condition_variable task_ended;
+  std::list<Context> contexts;
   std::list<Stream> streams;
   std::map<uintptr_t, size_t> pinned;
   std::map<std::string, int> calls;
@@ -39,7 +64,7 @@ struct Runtime {
 };
 
 Runtime& runtime = *new Runtime;  // Outlives the threads that use it.
-thread_local int32_t current_device = -1;
+thread_local Context* current_context = nullptr;
 thread_local std::string recent_error;
 
 void record(const std::string& rule) {
@@ -53,17 +78,21 @@ aclError violation(const char* call, const char* rule, aclError code = ACL_ERROR
   return code;
 }
 
-aclError enter(const char* call) {
+aclError enter(const char* call, bool despite_failure = false) {
   ++runtime.calls[call];
-  if (current_device < 0) return violation(call, "this thread has set no device", ACL_ERROR_RT_CONTEXT_NULL);
+  if (!current_context) return violation(call, "this thread has set no device", ACL_ERROR_RT_CONTEXT_NULL);
+  if (current_context->failure && !despite_failure) {
+    recent_error = "a task in this context has failed";
+    return current_context->failure;
+  }
   const auto fault = runtime.faults.find(call);
   if (fault == runtime.faults.end() || fault->second.successes-- != 0) return ACL_SUCCESS;
   recent_error = "injected fault";
   return fault->second.code;
 }
 
-#define ENTER()                              \
-  const std::lock_guard lock(runtime.mutex); \
+#define ENTER()                         \
+  std::unique_lock lock(runtime.mutex); \
   if (const aclError code = enter(__func__)) return code
 #define REQUIRE(condition) \
   if (!(condition)) return violation(__func__, #condition)
@@ -87,18 +116,78 @@ Stream* find(aclrtStream handle) {
   return nullptr;
 }
 
+Stream* find_in_current_context(aclrtStream handle) {
+  Stream* stream = find(handle);
+  return stream && stream->context == current_context ? stream : nullptr;
+}
+
+Context* find_context(aclrtContext handle) {
+  for (Context& context : runtime.contexts)
+    if (&context == handle) return &context;
+  return nullptr;
+}
+
+void run(Stream& stream, size_t turn, const DeviceTask& task) {
+  std::unique_lock lock(runtime.mutex);
+  runtime.task_ended.wait(lock, [&] { return stream.ended == turn; });
+  if (!stream.aborted && !stream.context->failure) {
+    lock.unlock();
+    const aclError code = task(stream.aborted);
+    lock.lock();
+    if (code != ACL_SUCCESS && !stream.aborted) {
+      stream.has_failed = true;
+      if (stream.stops_on_failure) stream.context->failure = code;
+    }
+  }
+  ++stream.ended;
+  runtime.task_ended.notify_all();
+}
+
 }  // namespace
 
 const char* aclGetRecentErrMsg() { return recent_error.c_str(); }
 
 aclError aclrtSetDevice(int32_t device) {
-  current_device = device;
+  const std::lock_guard lock(runtime.mutex);
+  const auto is_its_default = [&](const Context& context) { return context.is_default && context.device == device; };
+  const auto found = std::find_if(runtime.contexts.begin(), runtime.contexts.end(), is_its_default);
+  current_context = found != runtime.contexts.end() ? &*found : &runtime.contexts.emplace_back(Context{device, true});
   return ACL_SUCCESS;
 }
 
 aclError aclrtGetDevice(int32_t* device) {
-  *device = current_device;
-  return current_device < 0 ? ACL_ERROR_RT_CONTEXT_NULL : ACL_SUCCESS;
+  *device = current_context ? current_context->device : -1;
+  return current_context ? ACL_SUCCESS : ACL_ERROR_RT_CONTEXT_NULL;
+}
+
+aclError aclrtCreateContext(aclrtContext* context, int32_t device) {
+  ENTER();
+  *context = current_context = &runtime.contexts.emplace_back(Context{device, false});
+  return ACL_SUCCESS;
+}
+
+aclError aclrtDestroyContext(aclrtContext handle) {
+  const std::lock_guard lock(runtime.mutex);
+  Context* context = find_context(handle);
+  REQUIRE(context && !context->is_default);
+  REQUIRE(context->communicators == 0);
+  for (const Stream& stream : runtime.streams) REQUIRE(stream.context != context || stream.is_idle());
+  if (current_context == context) current_context = nullptr;
+  runtime.streams.remove_if([&](const Stream& stream) { return stream.context == context; });
+  runtime.contexts.remove_if([&](const Context& other) { return &other == context; });
+  return ACL_SUCCESS;
+}
+
+aclError aclrtGetCurrentContext(aclrtContext* context) {
+  *context = current_context;
+  return current_context ? ACL_SUCCESS : ACL_ERROR_RT_CONTEXT_NULL;
+}
+
+aclError aclrtSetCurrentContext(aclrtContext handle) {
+  const std::lock_guard lock(runtime.mutex);
+  REQUIRE(find_context(handle));
+  current_context = find_context(handle);
+  return ACL_SUCCESS;
 }
 
 aclError aclrtMallocHost(void** pointer, size_t size) {
@@ -118,7 +207,35 @@ aclError aclrtFreeHost(void* pointer) {
 
 aclError aclrtCreateStream(aclrtStream* stream) {
   ENTER();
-  *stream = &runtime.streams.emplace_back();
+  *stream = &runtime.streams.emplace_back(current_context);
+  return ACL_SUCCESS;
+}
+
+aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode) {
+  ENTER();
+  REQUIRE(find_in_current_context(stream) && mode <= ACL_STOP_ON_FAILURE);
+  find(stream)->stops_on_failure = mode == ACL_STOP_ON_FAILURE;
+  return ACL_SUCCESS;
+}
+
+// For tasks. A wait that times out leaves them running, and a stream that does not stop on failure hides theirs.
+aclError aclrtSynchronizeStreamWithTimeout(aclrtStream handle, int32_t milliseconds) {
+  ENTER();
+  Stream* stream = find_in_current_context(handle);
+  REQUIRE(stream && stream->copies.empty() && milliseconds > 0);
+  if (!runtime.task_ended.wait_for(lock, std::chrono::milliseconds(milliseconds), [&] { return stream->is_idle(); }))
+    return ACL_ERROR_RT_STREAM_SYNC_TIMEOUT;
+  return stream->aborted ? ACL_ERROR_RT_STREAM_ABORT : stream->context->failure;
+}
+
+aclError aclrtStreamAbort(aclrtStream handle) {
+  std::unique_lock lock(runtime.mutex);
+  Stream* stream = find_in_current_context(handle);
+  REQUIRE(stream);
+  stream->abort_was_tried = true;
+  if (const aclError code = enter(__func__, /*despite_failure=*/true)) return code;
+  stream->aborted = true;
+  runtime.task_ended.wait(lock, [&] { return stream->is_idle(); });
   return ACL_SUCCESS;
 }
 
@@ -128,8 +245,8 @@ aclError aclrtSynchronizeStream(aclrtStream handle) {
   REQUIRE(stream);
   const aclError code = enter(__func__);
   if (code == ACL_SUCCESS)
-    for (const Copy& copy : *stream) std::memmove(copy.target, copy.source, copy.length);
-  stream->clear();
+    for (const Copy& copy : stream->copies) std::memmove(copy.target, copy.source, copy.length);
+  stream->copies.clear();
   return code;
 }
 
@@ -138,7 +255,7 @@ aclError aclrtMemcpyAsync(void* target, size_t room, const void* source, size_t 
   ENTER();
   REQUIRE(find(stream) && length > 0 && length <= room);
   REQUIRE(matches(kind, {target, source, length}));
-  find(stream)->push_back({target, source, length});
+  find(stream)->copies.push_back({target, source, length});
   ++runtime.tasks;
   return ACL_SUCCESS;
 }
@@ -155,7 +272,7 @@ aclError aclrtMemcpy2dAsync(void* target, size_t target_pitch, const void* sourc
     const Copy copy{static_cast<char*>(target) + row * target_pitch,
                     static_cast<const char*>(source) + row * source_pitch, width};
     REQUIRE(matches(kind, copy));
-    find(stream)->push_back(copy);
+    find(stream)->copies.push_back(copy);
   }
   return ACL_SUCCESS;
 }
@@ -171,13 +288,13 @@ aclError aclrtMemcpyBatchAsync(void** targets, size_t* rooms, void** sources, si
   const aclrtMemLocation host = to_device ? attributes->srcLoc : attributes->dstLoc;
   const aclrtMemLocation device = to_device ? attributes->dstLoc : attributes->srcLoc;
   REQUIRE(host.type == ACL_MEM_LOCATION_TYPE_HOST && device.type == ACL_MEM_LOCATION_TYPE_DEVICE);
-  REQUIRE(device.id == static_cast<uint32_t>(current_device));
+  REQUIRE(device.id == static_cast<uint32_t>(current_context->device));
   for (size_t i = count; i-- > 0;) {  // A batch is unordered.
     *failed_index = i;
     const Copy copy{targets[i], sources[i], lengths[i]};
     REQUIRE(lengths[i] > 0 && lengths[i] <= rooms[i]);
     REQUIRE(matches(to_device ? ACL_MEMCPY_HOST_TO_DEVICE : ACL_MEMCPY_DEVICE_TO_HOST, copy));
-    find(stream)->push_back(copy);
+    find(stream)->copies.push_back(copy);
   }
   *failed_index = SIZE_MAX;
   runtime.tasks += static_cast<int>(count);  // On A2 and A3 a batch is only a loop of copies.
@@ -203,8 +320,40 @@ void standInFail(const char* call, int successes, int code) {
 int standInQueued() {
   const std::lock_guard lock(runtime.mutex);
   size_t copies = 0;
-  for (const Stream& stream : runtime.streams) copies += stream.size();
+  for (const Stream& stream : runtime.streams) copies += stream.copies.size();
   return static_cast<int>(copies);
+}
+
+int standInContexts() {
+  const std::lock_guard lock(runtime.mutex);
+  const auto was_created = [](const Context& context) { return !context.is_default; };
+  return static_cast<int>(std::count_if(runtime.contexts.begin(), runtime.contexts.end(), was_created));
+}
+
+int standInEnter(const char* call) {
+  const std::lock_guard lock(runtime.mutex);
+  return enter(call);
+}
+
+int standInLaunch(void* handle, DeviceTask task) {
+  const std::lock_guard lock(runtime.mutex);
+  Stream* stream = find_in_current_context(handle);
+  REQUIRE(stream);
+  std::thread(run, std::ref(*stream), stream->launched++, std::move(task)).detach();
+  return ACL_SUCCESS;
+}
+
+bool standInIsSettled(void* handle) {
+  const std::lock_guard lock(runtime.mutex);
+  const Stream* stream = find(handle);
+  return stream && stream->is_idle() && (!stream->has_failed || stream->abort_was_tried);
+}
+
+bool standInIsModelsContext() { return current_context && current_context->is_default; }
+
+void standInCountCommunicator(void* context, int change) {
+  const std::lock_guard lock(runtime.mutex);
+  find_context(context)->communicators += change;
 }
 
 void standInViolate(const char* rule) {

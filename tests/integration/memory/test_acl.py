@@ -213,7 +213,7 @@ def test_our_declarations_match_the_vendors_headers():
 def test_random_plans_pass_the_sanitizers():
     flags = ["-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     library = acl_library(*flags)
-    sources = [path for path in sorted((ROOT / "csrc").glob("*.cpp")) if path.name != "module.cpp"]
+    sources = [path for path in sorted((ROOT / "csrc").glob("*.cpp")) if not path.name.startswith(("module", "hccl"))]
     program = compile_against_acl(
         "sanitized", *flags, SOURCES / "sanitized.cpp", *sources, library, f"-Wl,-rpath,{library.parent}", "-ldl"
     )

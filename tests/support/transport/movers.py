@@ -74,7 +74,9 @@ def device_for(setup, short_timeouts=False, npu_index=0):
             return
         libraries = {"llm_datadist": llm_datadist, "mooncake.engine": mooncake_ascend}
         stack.enter_context(stand_in_npu(npu_index))
-        stack.enter_context(_modules({**libraries, "torch_npu._C._distributed_c10d": hccl}))
+        stack.enter_context(_modules(libraries))
+        if setup.startswith("hccl"):
+            hccl.load_hccl()
         stack.enter_context(patch.dict(mooncake_engine._engines, clear=True))
         timeout = {"ASCEND_TRANSFER_TIMEOUT": str(SHORT_TIMEOUT * 1000)} if short_timeouts else {}
         stack.enter_context(patch.dict(os.environ, timeout))

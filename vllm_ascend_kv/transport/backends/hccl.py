@@ -1,6 +1,6 @@
 """The transport `hccl`. It is two-sided: the reader asks for a staging slot, and the peer sends it.
 
-Each reader and peer form a pair, with a `torch.distributed` group of their own. A pair's life:
+Each reader and peer form a pair, with a group of their own. A pair's life:
 
 1. The reader makes a `_PairReceiver`, and repeats `Join` with its group's rendezvous keys.
 2. The peer makes a `_PairSender`. Once that has its worker's set-up lock, each `Join` is answered with `Joining` and
@@ -13,7 +13,6 @@ Each reader and peer form a pair, with a `torch.distributed` group of their own.
 """
 
 import logging
-import os
 import secrets
 import threading
 import time
@@ -30,7 +29,14 @@ from vllm_ascend_kv.control.channel import Channel, OtherVersion, Peer
 from vllm_ascend_kv.control.messages import Message, Number, Text
 from vllm_ascend_kv.memory.cutting import RunBatch
 from vllm_ascend_kv.threads import DaemonExecutor
-from vllm_ascend_kv.transport.backends.hccl_group import MAX_KEYS, RECEIVER, SENDER, TIMEOUT_SECONDS, PairGroup
+from vllm_ascend_kv.transport.backends.hccl_group import (
+    MAX_KEYS,
+    RECEIVER,
+    SENDER,
+    TIMEOUT_SECONDS,
+    PairGroup,
+    group_maker,
+)
 from vllm_ascend_kv.transport.base import BlockingLink, Link, Poll, ReadError, Transport, WorkerResources
 from vllm_ascend_kv.transport.messages import Endpoint
 
@@ -85,9 +91,9 @@ class _PairSender:
     into the group run on a thread of the sender's own.
     """
 
-    def __init__(self, transport: "_HcclTransport", name: str) -> None:
+    def __init__(self, transport: "_HcclTransport") -> None:
         self._transport = transport
-        self.pair = PairGroup(name, SENDER, transport.worker.host, transport.worker.device)
+        self.pair = transport.make_group(SENDER)
         self.setup_began = self.ended = False
         self.heard = time.monotonic()
         self._next = 0  # The number of the pull to send next.
@@ -112,7 +118,7 @@ class _PairSender:
         with self._transport.setup_lock():
             if not self.ended:
                 self.setup_began = True
-                self.pair.open(self._transport.scratch)
+                self._transport.set_up(self.pair)
 
     def _run(self, call: Callable[[], None]) -> None:
         def guarded() -> None:
@@ -136,7 +142,7 @@ class _PairReceiver(BlockingLink):
     def __init__(self, transport: "_HcclTransport", peer: Peer, wake: Callable[[], None]) -> None:
         super().__init__(transport.worker.device, wake)
         self.name = secrets.token_hex(8)
-        self.pair = PairGroup(self.name, RECEIVER, transport.worker.host, transport.worker.device)
+        self.pair = transport.make_group(RECEIVER)
         self.peer_setup_began: Future[None] = Future()
         self._transport, self._peer = transport, peer
         self._send = partial(transport.channel.send, peer)
@@ -149,7 +155,7 @@ class _PairReceiver(BlockingLink):
             self._join_until(self.peer_setup_began, time.monotonic() + TIMEOUT_SECONDS)
         with self._transport.setup_lock():
             self._join_until(self.peer_setup_began, time.monotonic() + TIMEOUT_SECONDS)
-            self._join_until(self._worker.submit(partial(self.pair.open, self._transport.scratch)), float("inf"))
+            self._join_until(self._worker.submit(partial(self._transport.set_up, self.pair)), float("inf"))
 
     def _join_until(self, step: "Future[None]", deadline: float) -> None:
         """Repeat `Join` until `step` is done."""
@@ -189,10 +195,9 @@ class _HcclTransport(Transport):
     """Both ends of all this worker's pairs, with a control channel of its own whose thread handles their messages."""
 
     def __init__(self, worker: WorkerResources) -> None:
-        if worker.device.kind == "npu" and os.environ.get("RANK_TABLE_FILE"):
-            raise ValueError("the transport 'hccl' cannot join workers outside RANK_TABLE_FILE; unset it")
         self.worker = worker
-        self.scratch = worker.device.allocate(64).tensor
+        self.make_group = group_maker(worker.host, worker.device)
+        self._scratch = worker.device.allocate(64).tensor
         self.receivers: dict[str, _PairReceiver] = {}
         self._senders: dict[tuple[Peer, str], _PairSender] = {}
         # Recently ended pairs, so that a late Join does not start their set-up again.
@@ -211,6 +216,11 @@ class _HcclTransport(Transport):
             yield
         finally:
             self._setup_lock.release()
+
+    def set_up(self, group: PairGroup) -> None:
+        """Open a group, under the set-up lock. HCCL makes its link only in the first transfer, so that belongs here."""
+        group.open()
+        group.move(self._scratch)
 
     def staged(self, address: int, length: int) -> torch.Tensor:
         """These bytes of the staging buffer as a tensor. Raises ValueError if they lie outside it."""
@@ -251,7 +261,7 @@ class _HcclTransport(Transport):
             self._end(key)
         elif isinstance(message, Join):
             if sender is None and key not in self._ended and len(self._senders) < MAX_PAIRS:
-                sender = self._senders[key] = _PairSender(self, message.pair)
+                sender = self._senders[key] = _PairSender(self)
             if sender is not None and sender.setup_began:
                 sender.pair.learn(message.keys)
                 self.channel.send(peer, Joining(message.pair, sender.pair.our_keys()))

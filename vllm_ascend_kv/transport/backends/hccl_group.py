@@ -1,37 +1,64 @@
-"""A `torch.distributed` group of two workers, apart from vLLM's own: HCCL on an NPU, Gloo on a CPU."""
+"""A group of two workers, apart from vLLM's own: HCCL on an NPU, Gloo on a CPU."""
 
-import time
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
-from vllm_ascend_kv.memory.device import Device, Npu
+from vllm_ascend_kv.memory.device import Device
+
+if TYPE_CHECKING:
+    from vllm_ascend_kv._hccl import Communicator
 
 SENDER, RECEIVER = 0, 1
 TIMEOUT_SECONDS = 10
 MAX_KEYS = 8
 
-_HCCL_BUFFER_MB = 16  # HCCL's default is 200 MB for each group.
-_WATCHDOG_STOPPED = 2
-_ABORT_GRACE_SECONDS = 2
+_HCCL_BUFFER_MB = 16  # HCCL's default is 200.
+_HCCL_GRACE_SECONDS = 2  # HCCL's own timeout comes this much after ours, since it counts as a fault of the device.
+_ROOT_INFO = "root_info"
 
 
-class PairGroup:
+class PairGroup(ABC):
     """One worker's end of a group of two.
 
-    The two ends share no rendezvous store. Each has its own, and the caller carries the keys across with `our_keys` and
-    `learn`, which any thread may call. One thread makes all other calls.
+    The two ends find each other through keys, which the caller carries across with `our_keys` and `learn`. Any thread
+    may call those. One thread makes all other calls.
     """
 
-    def __init__(self, name: str, rank: int, host: str, device: Device) -> None:
-        self._name, self._rank, self._host, self._device = name, rank, host, device
+    @abstractmethod
+    def our_keys(self) -> dict[str, bytes]: ...
+
+    @abstractmethod
+    def learn(self, keys: dict[str, bytes]) -> None: ...
+
+    @abstractmethod
+    def open(self) -> None:
+        """Make the group, and wait for the other end."""
+
+    @abstractmethod
+    def move(self, tensor: torch.Tensor) -> None:
+        """Send or receive, by rank. Calls match in order. Returns or raises when the tensor is no longer in use."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class _GlooGroup(PairGroup):
+    """A `torch.distributed` group whose ends each have a rendezvous store of their own."""
+
+    def __init__(self, host: str, rank: int) -> None:
+        self._host, self._rank = host, rank
+        self._timeout = timedelta(seconds=TIMEOUT_SECONDS)
         self._store = dist.HashStore()
-        self._store.set_timeout(timedelta(seconds=TIMEOUT_SECONDS))
+        self._store.set_timeout(self._timeout)
         self._peer_keys: set[str] = set()
-        self._group: Any = None  # A ProcessGroupGloo, or torch-npu's ProcessGroupHCCL, which has no stubs.
+        self._group: dist.ProcessGroupGloo | None = None
 
     def our_keys(self) -> dict[str, bytes]:
         return {key: self._store.get(key) for key in self._store.list_keys() if key not in self._peer_keys}
@@ -42,50 +69,72 @@ class PairGroup:
                 self._peer_keys.add(key)
                 self._store.set(key, value)
 
-    def open(self, scratch: torch.Tensor) -> None:
-        """Make the group and wait for the other side. HCCL connects only in its first transfer, so move `scratch`."""
-        self._group = self._hccl(self._device) if isinstance(self._device, Npu) else self._gloo()
-        self.move(scratch)
-
-    def move(self, tensor: torch.Tensor) -> None:
-        """Send or receive, by rank. Calls match in order. Returns or raises when the tensor is no longer in use."""
-        call = self._group.send if self._rank == SENDER else self._group.recv
-        if isinstance(self._device, Npu):
-            self._move_on_npu(self._device, lambda: call([tensor], 1 - self._rank, 0))
-        else:
-            call([tensor], 1 - self._rank, 0).wait(timedelta(seconds=TIMEOUT_SECONDS))  # A timeout closes the socket.
-
-    def close(self) -> None:
-        group, self._group = self._group, None
-        if group is not None and isinstance(self._device, Npu):
-            group.abort_hccl_comm("the KV link was closed")
-
-    def _gloo(self) -> "dist.ProcessGroupGloo":
+    def open(self) -> None:
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=self._host, lazy_init=False)]
-        options._threads, options._timeout = 1, timedelta(seconds=TIMEOUT_SECONDS)
-        return dist.ProcessGroupGloo(self._store, self._rank, 2, options)
+        options._threads, options._timeout = 1, self._timeout
+        self._group = dist.ProcessGroupGloo(self._store, self._rank, 2, options)
 
-    def _hccl(self, npu: Npu) -> "dist.ProcessGroup":
-        backend = npu.hccl_backend()
-        options = backend.Options()
-        options.group_id = f"ascend_kv_{self._name}"
-        options.global_ranks_in_group = [SENDER, RECEIVER]  # Left empty, the group would replace the default one.
-        options.hccl_config = {"hccl_buffer_size": _HCCL_BUFFER_MB, "hccl_exec_timeout": TIMEOUT_SECONDS}
-        group = backend(self._store, self._rank, 2, options)
-        group.set_watchdog_status(_WATCHDOG_STOPPED)  # torch-npu's watchdog would end this process when the peer dies.
-        return group
+    def move(self, tensor: torch.Tensor) -> None:
+        assert self._group is not None
+        call = self._group.send if self._rank == SENDER else self._group.recv
+        call([tensor], 1 - self._rank, 0).wait(self._timeout)  # A timeout closes the socket.
 
-    def _move_on_npu(self, npu: Npu, enqueue: Callable[[], "dist.Work"]) -> None:
-        """Poll for the transfer's end. `Work.wait` makes the current stream wait, which a dead peer would stall."""
-        with npu.side_stream():  # On the model's stream, the transfer would queue behind its kernels.
-            work = enqueue()
-        started = time.monotonic()
-        deadline = started + TIMEOUT_SECONDS + _ABORT_GRACE_SECONDS
-        while not work.is_completed() and (now := time.monotonic()) < deadline:
-            time.sleep(min(max((now - started) / 4, 20e-6), 5e-3))
-        if time.monotonic() - started >= TIMEOUT_SECONDS:  # An operation that HCCL gave up on may look complete.
-            raise TimeoutError(f"HCCL did not finish within {TIMEOUT_SECONDS} s")
-        with npu.side_stream():
-            work.wait()
-        self._group.clear_workmeta_list()  # Frees the records of finished work, as the stopped watchdog would have.
+    def close(self) -> None:
+        self._group = None
+
+
+class _HcclGroup(PairGroup):
+    """An HCCL communicator, whose only key is the sender's root info.
+
+    It avoids torch-npu's process group, which would share the model's context, launch queue and streams.
+    """
+
+    def __init__(self, communicator: "Communicator", rank: int) -> None:
+        self._communicator, self._rank = communicator, rank
+        self._root_info = b""
+        self._learnt = threading.Event()
+
+    def our_keys(self) -> dict[str, bytes]:
+        return {_ROOT_INFO: self._root_info} if self._rank == SENDER and self._root_info else {}
+
+    def learn(self, keys: dict[str, bytes]) -> None:
+        if self._rank == RECEIVER and _ROOT_INFO in keys:
+            self._root_info = keys[_ROOT_INFO]
+            self._learnt.set()
+
+    def open(self) -> None:
+        if self._rank == SENDER:
+            self._root_info = self._communicator.make_root_info()
+        elif not self._learnt.wait(TIMEOUT_SECONDS):
+            raise TimeoutError("the peer sent no root info for HCCL")
+        self._communicator.join(self._root_info)
+
+    def move(self, tensor: torch.Tensor) -> None:
+        self._communicator.move(tensor.data_ptr(), tensor.nbytes)
+
+    def close(self) -> None:
+        self._communicator.close()
+
+
+def group_maker(host: str, device: Device) -> Callable[[int], PairGroup]:
+    """Returns what makes this worker's end of a group, given its rank. On an NPU, raises unless HCCL can be loaded."""
+    if device.kind != "npu":
+        return partial(_GlooGroup, host)
+
+    from vllm_ascend_kv._hccl import Communicator, Libraries
+
+    libraries = Libraries("libascendcl.so", "libhccl.so")
+
+    def make(rank: int) -> PairGroup:
+        communicator = Communicator(
+            libraries,
+            device.index,
+            rank,
+            buffer_mb=_HCCL_BUFFER_MB,
+            wait_ms=TIMEOUT_SECONDS * 1000,
+            hccl_timeout_seconds=TIMEOUT_SECONDS + _HCCL_GRACE_SECONDS,
+        )
+        return _HcclGroup(communicator, rank)
+
+    return make
