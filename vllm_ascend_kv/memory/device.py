@@ -130,9 +130,6 @@ class Npu(Device):
         self.enter_thread()  # Garbage is collected on any thread.
         self.acl.free_host(address)
 
-    def hccl_backend(self) -> "type[torch.distributed.ProcessGroup]":
-        return importlib.import_module("torch_npu._C._distributed_c10d").ProcessGroupHCCL
-
     @contextmanager
     def side_stream(self) -> Iterator[None]:
         """Run PyTorch operations apart from the model's stream, and wait for them on leaving."""
