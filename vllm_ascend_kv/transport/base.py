@@ -80,6 +80,7 @@ class Transport(ABC):
 
     address: str
     details = b""  # Whatever else the same transport on a peer needs to know.
+    link_mode = ""  # `Endpoint.link_mode`.
     idle_seconds = 600.0  # An unused link is closed after this long.
     closing = False  # Set before the links are closed for good.
 

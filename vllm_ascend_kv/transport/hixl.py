@@ -4,6 +4,8 @@ No call reports the link mode, so it is derived here as HIXL derives it. docs/tr
 """
 
 import json
+import logging
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping, MutableMapping
@@ -14,11 +16,14 @@ from typing import Any, NamedTuple
 
 from vllm_ascend_kv.options.parsing import OptionError
 
+logger = logging.getLogger("vllm.ascend_kv")
+
 MODE_VARIABLE = "ASCEND_LOCAL_COMM_RES"
 HIXL_CS_SETTING = '{"version":"1.3"}'
 HIXL_CS_CANN = (9, 1)
 HIXL_CS_DRIVER = (25, 5)
 DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
+TIMEOUT_MARGIN_MS = 3000  # Beyond the network card's retries, as in vllm-ascend.
 
 
 class LinkMode(StrEnum):
@@ -65,12 +70,15 @@ class Releases(NamedTuple):
         return self.cann >= HIXL_CS_CANN and self.driver >= HIXL_CS_DRIVER
 
 
-def set_default_mode(environment: MutableMapping[str, str], releases: Releases) -> None:
+def set_default_mode(environment: MutableMapping[str, str], releases: Releases, chip: Chip | None = None) -> None:
     """Choose hixl_cs where CANN and the driver have it, unless the operator has set the variable, even to nothing.
 
     Elsewhere the variable is set to nothing: were it unset, Mooncake 0.3.13 would choose hixl_cs whatever the driver.
+    An A5 has no other mode, and Mooncake's relay buffers work only in comm.
     """
-    environment.setdefault(MODE_VARIABLE, HIXL_CS_SETTING if releases.have_hixl_cs else "")
+    relays = environment.get("ASCEND_BUFFER_POOL", "0:0") not in ("", "0:0")
+    possible = chip is Chip.A5 or (releases.have_hixl_cs and not relays)
+    environment.setdefault(MODE_VARIABLE, HIXL_CS_SETTING if possible else "")
 
 
 def link_mode(environment: Mapping[str, str], chip: Chip, releases: Releases, *, of_pool: bool = False) -> LinkMode:
@@ -87,6 +95,54 @@ def link_mode(environment: Mapping[str, str], chip: Chip, releases: Releases, *,
     if _names_protocols(environment) or (chip is Chip.A5 and releases.cann >= (9, 2)):
         return LinkMode.HIXL_CS
     return LinkMode.COMM
+
+
+def log_mode(library: str, mode: LinkMode, chip: Chip, releases: Releases) -> None:
+    """Say at start-up which mode a library runs in, and what keeps it from the faster one."""
+    reason = ""
+    if mode is LinkMode.COMM and releases.have_hixl_cs:
+        reason = f", as {MODE_VARIABLE} or ASCEND_BUFFER_POOL asks. hixl_cs is faster"
+    elif mode is LinkMode.COMM:
+        reason = (
+            f". The faster hixl_cs needs CANN {_dotted(HIXL_CS_CANN)} and driver {_dotted(HIXL_CS_DRIVER)}; "
+            f"CANN is {_dotted(releases.cann)} and the driver is {_dotted(releases.driver)}"
+        )
+    logger.info("%s links this %s in the mode %s%s.", library, chip, mode, reason)
+
+
+def mode_conflict(ours: str, theirs: str) -> str | None:
+    """Why two workers cannot link, if their modes differ. An empty mode is unknown, so that the link is tried."""
+    if ours and theirs and ours != theirs:
+        return (
+            f"the link mode is {theirs} on the peer and {ours} here. Set {MODE_VARIABLE} alike on both: to "
+            f"'{HIXL_CS_SETTING}' for hixl_cs, which needs CANN {_dotted(HIXL_CS_CANN)} and driver "
+            f"{_dotted(HIXL_CS_DRIVER)}, or to '' for comm"
+        )
+    return None
+
+
+def card_timeout_ms(environment: Mapping[str, str]) -> int:
+    """How long the network card may go on trying a transfer that gets no answer, with a margin.
+
+    A shorter timeout fails transfers that the card would have saved, and their bytes may land afterwards.
+    """
+    exponent = _whole_number(environment, "HCCL_RDMA_TIMEOUT", 20, range(1, 32))  # 0 would mean "for ever".
+    retries = _whole_number(environment, "HCCL_RDMA_RETRY_CNT", 7, range(8))
+    return math.ceil(0.004096 * 2**exponent * (retries + 1)) + TIMEOUT_MARGIN_MS
+
+
+def transfer_timeout_ms(environment: Mapping[str, str]) -> int:
+    """The time that one transfer is given: the operator's `ASCEND_TRANSFER_TIMEOUT`, or else the card's timeout."""
+    return _whole_number(environment, "ASCEND_TRANSFER_TIMEOUT", card_timeout_ms(environment), range(1, 1 << 31))
+
+
+def _whole_number(environment: Mapping[str, str], name: str, default: int, valid: range) -> int:
+    text = environment.get(name, "").strip()
+    if not text:
+        return default
+    if not text.isdecimal() or int(text) not in valid:
+        raise OptionError(f"{name} must be a whole number from {valid[0]} to {valid[-1]}, not {text!r}")
+    return int(text)
 
 
 def _names_protocols(environment: Mapping[str, str]) -> bool:
@@ -109,6 +165,10 @@ def _json_object(environment: Mapping[str, str], name: str) -> dict[str, Any]:
 
 def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def _dotted(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release)) or "not found"
 
 
 def _release_in(paths: Iterable[Path]) -> tuple[int, ...]:

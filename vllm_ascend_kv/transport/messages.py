@@ -30,6 +30,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     address: Text  # The transport's own IP:PORT.
     slot_bytes: Annotated[int, msgspec.Meta(ge=4096, le=1 << 40)]
     details: Annotated[bytes, msgspec.Meta(max_length=1 << 16)] = b""
+    link_mode: Text = ""  # A `hixl.LinkMode`. Empty without HIXL, and from a release that does not send it.
 
     def __post_init__(self) -> None:
         split_address(self.address)

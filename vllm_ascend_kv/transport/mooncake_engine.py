@@ -3,6 +3,7 @@
 It speaks TCP on a CPU, and Mooncake's `ascend` protocol on an NPU.
 """
 
+import math
 import os
 import secrets
 import threading
@@ -17,6 +18,7 @@ from vllm_ascend_kv.transport import hixl
 
 MAX_ASCEND_REGIONS = 256
 MAX_REMEMBERED_PEERS = 4096
+ASCEND_ATTEMPTS = 2  # How often Mooncake tries a transfer. Each attempt may connect and then transfer.
 
 _DEFAULTS = {
     # If this queue overflows, reads from that peer can block for good.
@@ -26,7 +28,10 @@ _DEFAULTS = {
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "5",
     "MC_TCP_LANES_PER_PEER": "8",
     "MC_LOG_LEVEL": "WARNING",
-    "ASCEND_TRANSFER_TIMEOUT": "5000",
+    # Otherwise every transfer takes a lock that a connect to a dead peer holds.
+    "ASCEND_AUTO_CONNECT": "1",
+    # The most that Mooncake allows. Each stalled transfer holds one of these threads.
+    "ASCEND_THREAD_POOL_SIZE": "16",
 }
 
 
@@ -34,6 +39,11 @@ def prepare_environment() -> None:
     """Set Mooncake's variables, except those that the user has set. Must come before Mooncake starts."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    transfer_ms = hixl.transfer_timeout_ms(os.environ)
+    os.environ["ASCEND_TRANSFER_TIMEOUT"] = str(transfer_ms)  # The user's, unless that is unset or empty.
+    # This ends only the wait for a transfer, so it should outlast the attempts.
+    wait_seconds = max(180, math.ceil(ASCEND_ATTEMPTS * 2 * transfer_ms / 1000) + 30)
+    os.environ.setdefault("MC_TRANSFER_TIMEOUT", str(wait_seconds))
 
 
 class MooncakeEngine:
@@ -49,9 +59,10 @@ class MooncakeEngine:
         self.mode: hixl.LinkMode | None = None
         if isinstance(device, Npu):
             releases = hixl.Releases.installed()
-            hixl.set_default_mode(os.environ, releases)
             self.chip = hixl.chip_of(device.name)
+            hixl.set_default_mode(os.environ, releases, self.chip)
             self.mode = hixl.link_mode(os.environ, self.chip, releases)
+            hixl.log_mode("Mooncake", self.mode, self.chip, releases)
         # Otherwise Mooncake picks any RDMA card, where we cannot tell when a failed read has stopped writing.
         if self.protocol == "tcp":
             os.environ.setdefault("MC_FORCE_TCP", "1")

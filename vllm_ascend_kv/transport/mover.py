@@ -62,6 +62,7 @@ class Mover:
             self._transport.address,
             self._staging.slot_bytes,
             self._transport.details,
+            self._transport.link_mode,
         )
         self._server = StagingServer(self._staging, options.lease_seconds, self._channel.send)
         self._readers: dict[Peer, PeerReader] = {}

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from enum import Enum
 from math import prod
 
-from tests.support.transport.remote_memory import Connection, Exporter
+from tests.support.transport.remote_memory import Connection, Exporter, mode_selected_by
 
 MAX_ADDRESSES = 240
 HCCS_ALIGNMENT = 2 << 20
+DISCONNECT_SECONDS = 30
 
 LLMRole = Enum("LLMRole", "PROMPT DECODER")
 Placement = Enum("Placement", "HOST DEVICE")
@@ -32,6 +33,10 @@ class LLMException(RuntimeError):
 def _require(condition, message, code="LLM_PARAM_INVALID"):
     if not condition:
         raise LLMException(message, LLMStatusCode[code])
+
+
+def _statuses(code):
+    return LLMStatusCode[code], [LLMStatusCode[code]]
 
 
 @dataclass(slots=True)
@@ -101,7 +106,7 @@ class _Link:
 
     def __init__(self, connection):
         self.connection, self.busy, self.ruined = connection, threading.Lock(), False
-        self.cluster_id, caches = json.loads(connection.greeting)
+        self.cluster_id, self.mode, caches = json.loads(connection.greeting)
         self.caches = {int(model_id): Cache(**cache) for model_id, cache in caches.items()}
 
 
@@ -114,6 +119,7 @@ class LLMDataDist:
         _require(isinstance(role, LLMRole) and 0 <= cluster_id < 1 << 64, "bad role or cluster id")
         self.cluster_id, self.cache_manager = cluster_id, self
         self.caches, self.links, self.pulls, self.links_made = {}, {}, [], 0
+        self._links_lock, self.unlinks = threading.Lock(), 0
 
     def init(self, options):
         _require(LLMDataDist.instance is None, "Cannot init multiple LLMDataDists", "LLM_FAILED")
@@ -121,12 +127,14 @@ class LLMDataDist:
         _require(options["local_comm_res"] is not None, "link_clusters needs local_comm_res")
         _require(options["enable_remote_cache_accessible"], "A5 needs enable_remote_cache_accessible")
         host, port = options["listen_ip_info"].split(":")
-        self._timeout = options["sync_kv_timeout"] / 1000
+        self.timeout = options["sync_kv_timeout"] / 1000
+        self.mode = mode_selected_by(options["local_comm_res"])
         self._exporter = Exporter(host, int(port), self._describe)
         LLMDataDist.instance = self
 
     def _describe(self):
-        return json.dumps([self.cluster_id, {key: vars(cache) for key, cache in self.caches.items()}]).encode()
+        caches = {key: vars(cache) for key, cache in self.caches.items()}
+        return json.dumps([self.cluster_id, self.mode, caches]).encode()
 
     def register_blocks_cache(self, cache_desc, addrs, blocks_cache_key=None, remote_accessible=None):
         _require(not self.links_made, "caches are registered before linking")
@@ -146,31 +154,37 @@ class LLMDataDist:
     def link_clusters(self, clusters, timeout=3000):
         (cluster,) = clusters
         _require(cluster.local and cluster.remote, "both addresses are needed")
-        status = LLMStatusCode.LLM_ALREADY_LINK
-        if cluster.remote_cluster_id not in self.links:
-            try:
-                self.links[cluster.remote_cluster_id] = _Link(Connection(*cluster.remote, timeout / 1000))
-                self.links_made += 1
-                status = LLMStatusCode.LLM_SUCCESS
-            except OSError:
-                status = LLMStatusCode.LLM_LINK_FAILED
-        return status, [status]
+        try:
+            link = _Link(Connection(*cluster.remote, timeout / 1000))
+        except OSError:
+            return _statuses("LLM_LINK_FAILED")
+        with self._links_lock:
+            if link.mode != self.mode or cluster.remote_cluster_id in self.links:
+                link.connection.close()
+                return _statuses("LLM_LINK_FAILED" if link.mode != self.mode else "LLM_ALREADY_LINK")
+            self.links[cluster.remote_cluster_id] = link
+            self.links_made += 1
+        return _statuses("LLM_SUCCESS")
 
     def unlink_clusters(self, clusters, timeout=3000, force=False):
+        """Ignores `timeout` and `force`, waits for the peer under the lock that pulls need, and always forgets it."""
         (cluster,) = clusters
-        link, status = self.links.get(cluster.remote_cluster_id), LLMStatusCode.LLM_SUCCESS
-        if link is None:
-            status = LLMStatusCode.LLM_NOT_YET_LINK
-        elif link.busy.locked():
-            status = LLMStatusCode.LLM_LINK_BUSY
-        elif link.ruined and not force:
-            status = LLMStatusCode.LLM_TIMEOUT
-        elif not self.links.pop(cluster.remote_cluster_id).ruined:
-            link.connection.close()
-        return status, [status]
+        self.unlinks += 1
+        with self._links_lock:
+            if (link := self.links.pop(cluster.remote_cluster_id, None)) is None:
+                return _statuses("LLM_SUCCESS")
+            with link.busy:
+                if not link.ruined:  # Nothing promises that unlinking stops a failed pull's bytes.
+                    link.connection.close()
+                try:
+                    Connection(*cluster.remote, DISCONNECT_SECONDS).close()
+                except OSError:
+                    return _statuses("LLM_FAILED")
+        return _statuses("LLM_SUCCESS")
 
     def pull_blocks(self, src_cache_key, dst_cache, src_blocks, dst_blocks, **options):
-        link = self.links.get(src_cache_key.cluster_id)
+        with self._links_lock:
+            link = self.links.get(src_cache_key.cluster_id)
         _require(link and link.cluster_id == src_cache_key.cluster_id, "no link", "LLM_NOT_YET_LINK")
         _require(not link.ruined, "the link was ruined by an earlier failure", "LLM_FAILED")
         source = link.caches.get(src_cache_key.model_id)
@@ -184,7 +198,7 @@ class LLMDataDist:
         self.pulls.append((src_cache_key.model_id, options["src_layer_range"]))
         try:
             link.connection.read(
-                [(*run, source.block_bytes) for run in zip(sources, targets, strict=True)], self._timeout
+                [(*run, source.block_bytes) for run in zip(sources, targets, strict=True)], self.timeout
             )
         except OSError as error:
             link.ruined = True
@@ -193,6 +207,7 @@ class LLMDataDist:
             link.busy.release()
 
     def finalize(self):
-        _require(not any(link.busy.locked() for link in self.links.values()), "finalize must run alone")
+        locks = [self._links_lock, *(link.busy for link in self.links.values())]
+        _require(not any(lock.locked() for lock in locks), "finalize must run alone")
         self._exporter.close()
         LLMDataDist.instance = None

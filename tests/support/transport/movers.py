@@ -30,7 +30,6 @@ from vllm_ascend_kv.memory.layout import CacheGroup, LayerSpec, describe
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.options.connectors import HandoffOptions, parse_options
 from vllm_ascend_kv.transport import mooncake_engine
-from vllm_ascend_kv.transport.backends import datadist
 from vllm_ascend_kv.transport.backends import hccl_group as pair
 from vllm_ascend_kv.transport.mover import Mover
 
@@ -39,6 +38,14 @@ TENSOR = BLOCKS * PAGE
 CACHE = 2 * LAYERS * TENSOR
 PATIENCE = 120
 SHORT_TIMEOUT = 3
+SHORT_CARD = {"HCCL_RDMA_TIMEOUT": "14"}  # Retries for 0.54 s, so that a transfer is given 3.54 s.
+_LINK_VARIABLES = (
+    "ASCEND_LOCAL_COMM_RES",
+    "ASCEND_TRANSFER_TIMEOUT",
+    "MC_TRANSFER_TIMEOUT",
+    "HCCL_RDMA_TIMEOUT",
+    "HCCL_RDMA_RETRY_CNT",
+)
 
 # Each is TRANSPORT/DEVICE. `datadist` is the stand-in, except on "npu".
 SETUPS = [
@@ -58,7 +65,8 @@ def _modules(replacements):
 
 
 @contextmanager
-def device_for(setup, short_timeouts=False, npu_index=0):
+def device_for(setup, short_timeouts=False, npu_index=0, environment=None):
+    """A stand-in sees `environment`, and none of the Ascend variables that an earlier engine has left behind."""
     with ExitStack() as stack:
         if setup.endswith("/npu"):
             if npu_count() < 2:
@@ -68,7 +76,7 @@ def device_for(setup, short_timeouts=False, npu_index=0):
             return
         if short_timeouts:
             stack.enter_context(patch.object(pair, "TIMEOUT_SECONDS", SHORT_TIMEOUT))
-            stack.enter_context(patch.object(datadist, "PULL_TIMEOUT_MS", SHORT_TIMEOUT * 1000))
+            stack.enter_context(patch.object(llm_datadist, "DISCONNECT_SECONDS", 1))
         if setup.endswith("/cpu"):
             yield device_of(torch.device("cpu"))
             return
@@ -78,8 +86,10 @@ def device_for(setup, short_timeouts=False, npu_index=0):
         if setup.startswith("hccl"):
             hccl.load_hccl()
         stack.enter_context(patch.dict(mooncake_engine._engines, clear=True))
-        timeout = {"ASCEND_TRANSFER_TIMEOUT": str(SHORT_TIMEOUT * 1000)} if short_timeouts else {}
-        stack.enter_context(patch.dict(os.environ, timeout))
+        stack.enter_context(patch.dict(os.environ))
+        for name in _LINK_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update((SHORT_CARD if short_timeouts else {}) | (environment or {}))
         yield open_device(npu_index)
 
 
@@ -178,10 +188,10 @@ def eventually(condition):
         time.sleep(0.02)
 
 
-def _serve(pipe, setup, seed, unreliable, short_timeouts, options):
+def _serve(pipe, setup, seed, unreliable, short_timeouts, environment, options):
     torch.set_num_threads(1)
     with ExitStack() as stack:
-        device = stack.enter_context(device_for(setup, short_timeouts, npu_index=1))
+        device = stack.enter_context(device_for(setup, short_timeouts, npu_index=1, environment=environment))
         if unreliable:
             stack.enter_context(unreliable_channels(seed))
         side = stack.enter_context(Side(setup, device, seed, **{"serves": True, "reads": False, **options}))
@@ -196,11 +206,11 @@ def _serve(pipe, setup, seed, unreliable, short_timeouts, options):
 class PeerProcess:
     """A serving `Side` in a process of its own."""
 
-    def __init__(self, setup, seed=1, unreliable=False, short_timeouts=False, **options):
+    def __init__(self, setup, seed=1, unreliable=False, short_timeouts=False, environment=None, **options):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])
         self._pipe, theirs = context.Pipe()
-        arguments = theirs, setup, seed, unreliable, short_timeouts, options
+        arguments = theirs, setup, seed, unreliable, short_timeouts, environment, options
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         theirs.close()

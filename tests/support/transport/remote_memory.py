@@ -1,6 +1,8 @@
 """One-sided reads over a socket, for the stand-ins of Ascend's libraries."""
 
 import ctypes
+import json
+import os
 import socket
 import struct
 import threading
@@ -12,6 +14,16 @@ _RUN = struct.Struct("qq")
 
 def memory_at(address, length):
     return memoryview((ctypes.c_char * length).from_address(address)).cast("B")
+
+
+def card_retry_seconds():
+    """How long an NPU's network card goes on trying: a first try and the retries, each with the same timeout."""
+    tries = int(os.environ.get("HCCL_RDMA_RETRY_CNT", "7")) + 1
+    return 4.096e-6 * 2 ** int(os.environ.get("HCCL_RDMA_TIMEOUT", "20")) * tries
+
+
+def mode_selected_by(local_comm_res):
+    return "hixl_cs" if json.loads(local_comm_res or "{}").get("version") == "1.3" else "comm"
 
 
 def in_thread(call):
@@ -68,18 +80,26 @@ class Connection:
     def __init__(self, host, port, timeout):
         self._socket = socket.create_connection((host, port), timeout)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        _, length = _RUN.unpack(self._socket.recv(_RUN.size, socket.MSG_WAITALL))
+        try:
+            if not (header := self._socket.recv(_RUN.size, socket.MSG_WAITALL)):
+                raise ConnectionError("the peer closed the connection")
+        except OSError:
+            self._socket.close()
+            raise
+        _, length = _RUN.unpack(header)
         self._socket.settimeout(None)
         self.greeting = self._socket.recv(length, socket.MSG_WAITALL) if length else b""
         self._one_read = threading.Lock()  # Ranks in one process share an engine, and so a connection.
 
     def read(self, runs, timeout):
-        """A timeout cancels nothing: the bytes may go on landing for most of another one."""
+        """A timeout cancels nothing: the bytes may go on landing for almost as long as the card retries."""
         try:
             with self._one_read:
                 in_thread(lambda: self._read(runs)).result(timeout)
         except TimeoutError:
-            threading.Timer(0.5 * timeout, self.close).start()
+            timer = threading.Timer(0.9 * card_retry_seconds(), self.close)
+            timer.daemon = True
+            timer.start()
             raise
 
     def _read(self, runs):

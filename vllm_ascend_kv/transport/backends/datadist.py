@@ -1,10 +1,10 @@
 """The transport `datadist`. LLM-DataDist moves whole pages of registered tensors; all else goes through staging."""
 
+import logging
+import os
 import secrets
 import socket
-import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Annotated
@@ -16,11 +16,16 @@ from numpy.typing import NDArray
 from vllm_ascend_kv.control.addresses import join_address, split_address
 from vllm_ascend_kv.control.messages import Number
 from vllm_ascend_kv.memory.cutting import RunBatch, cut
+from vllm_ascend_kv.memory.device import Device, Npu
 from vllm_ascend_kv.memory.plan import Plan
+from vllm_ascend_kv.options.parsing import OptionError
+from vllm_ascend_kv.transport import hixl
+from vllm_ascend_kv.transport.backends.datadist_calls import DataDistCalls
 from vllm_ascend_kv.transport.backends.datadist_pages import (
     MAX_TENSORS,
     PagedCache,
     PageMap,
+    PagePull,
     by_page,
     is_paged,
     paged_caches,
@@ -29,9 +34,11 @@ from vllm_ascend_kv.transport.backends.datadist_pages import (
 from vllm_ascend_kv.transport.base import BlockingLink, Link, ReadError, Transport, WorkerResources
 from vllm_ascend_kv.transport.messages import Endpoint
 
-PULL_TIMEOUT_MS = 5000
+logger = logging.getLogger("vllm.ascend_kv")
+
 LINK_TIMEOUT_MS = 10_000
-UNLINK_TIMEOUT_MS = 1000
+IDLE_UNLINK_SECONDS = 600.0  # How long the unlinking of an unused link waits for a lull.
+CLOSE_SECONDS = 5.0
 BATCH_BYTES = 64 << 20
 BATCH_PAGES = 8192
 
@@ -44,7 +51,10 @@ class _DataDistDetails(msgspec.Struct, frozen=True, array_like=True):
 
 
 class _DataDistLink(BlockingLink):
-    """Pulls pages from one peer, which LLM-DataDist calls a cluster."""
+    """Pulls pages from one peer, which LLM-DataDist calls a cluster.
+
+    Once it is made, only its own thread calls the library.
+    """
 
     def __init__(self, transport: "_DataDistTransport", peer: Endpoint, wake: Callable[[], None]) -> None:
         details = msgspec.msgpack.decode(peer.details, type=_DataDistDetails)
@@ -54,17 +64,17 @@ class _DataDistLink(BlockingLink):
         self._cluster.remote_cluster_id = details.cluster
         self._cluster.append_local_ip_info(*split_address(transport.address))
         self._cluster.append_remote_ip_info(*split_address(peer.address))
-        self._link_lock = transport.lock_for(details.cluster)
-        if not self._link_lock.acquire(timeout=2 * LINK_TIMEOUT_MS / 1000):
+        if not transport.calls.reserve(details.cluster, 2 * LINK_TIMEOUT_MS / 1000):
             raise TimeoutError(f"the previous link to {peer.address} is still in use")
-        self._linked = True
         try:
-            status, _ = transport.engine.link_clusters([self._cluster], LINK_TIMEOUT_MS)
+            with transport.calls.call():
+                status, _ = transport.engine.link_clusters([self._cluster], LINK_TIMEOUT_MS)
             if status != transport.library.LLMStatusCode.LLM_SUCCESS:
                 raise ReadError("transport", f"LLM-DataDist could not link to {peer.address}: {status}")
         except BaseException:
-            self.disconnect()
+            transport.calls.release(details.cluster)
             raise
+        self._linked = True
         super().__init__(transport.device, wake)
 
     def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
@@ -75,39 +85,55 @@ class _DataDistLink(BlockingLink):
         return map(RunBatch.of, cut(plan, max(BATCH_BYTES, int(plan.length.max())), BATCH_PAGES))
 
     def read(self, batch: RunBatch) -> None:
-        library, manager = self._transport.library, self._transport.engine.cache_manager
+        library = self._transport.library
         # The last page of a slot may be partly filled. It moves whole, and stays within the slot.
-        for pull in pulls_for(by_page(Plan.of(*batch), self._ours), self._theirs, self._ours):
-            try:
-                manager.pull_blocks(
-                    library.BlocksCacheKey(self._cluster.remote_cluster_id, pull.source_cache),
-                    self._transport.caches[pull.target_cache],
-                    pull.source_pages,
-                    pull.target_pages,
-                    src_layer_range=range(pull.first_source, pull.first_source + pull.tensors),
-                    dst_layer_range=range(pull.first_target, pull.first_target + pull.tensors),
-                    tensor_num_per_layer=1,
-                )
-            except library.LLMException as error:
-                self.disconnect()  # After a timeout LLM-DataDist's link is unusable, so the next read makes another.
-                if error.status_code != library.LLMStatusCode.LLM_PARAM_INVALID:
-                    # The library does not tell when the device has stopped writing, so wait out its timeout once more.
-                    time.sleep(PULL_TIMEOUT_MS / 1000)
-                raise ConnectionError(f"LLM-DataDist's status was {error.status_code}") from error
+        pulls = pulls_for(by_page(Plan.of(*batch), self._ours), self._theirs, self._ours)
+        try:
+            with self._transport.calls.call():
+                for pull in pulls:
+                    self._pull(pull)
+        except library.LLMException as error:
+            if error.status_code != library.LLMStatusCode.LLM_PARAM_INVALID:  # Which has started nothing.
+                self._wait_until_quiet()
+            raise ConnectionError(f"LLM-DataDist's status was {error.status_code}") from error
+
+    def _pull(self, pull: PagePull) -> None:
+        self._transport.engine.cache_manager.pull_blocks(
+            self._transport.library.BlocksCacheKey(self._cluster.remote_cluster_id, pull.source_cache),
+            self._transport.caches[pull.target_cache],
+            pull.source_pages,
+            pull.target_pages,
+            src_layer_range=range(pull.first_source, pull.first_source + pull.tensors),
+            dst_layer_range=range(pull.first_target, pull.first_target + pull.tensors),
+            tensor_num_per_layer=1,
+        )
+
+    def _wait_until_quiet(self) -> None:
+        """The library does not tell when the network card has stopped writing: unlink, and wait out its retries."""
+        seconds = self._transport.quiet_seconds
+        quiet_at = time.monotonic() + seconds
+        self._unlink(patience=seconds)
+        time.sleep(max(0.0, quiet_at - time.monotonic()))
 
     def disconnect(self) -> None:
+        self._unlink(patience=0.0 if self._transport.closing else IDLE_UNLINK_SECONDS)
+
+    def _unlink(self, patience: float) -> None:
+        """End the link, in a lull between other peers' pulls if one comes within `patience` seconds.
+
+        The library holds up every pull while it unlinks, which takes 30 s if the peer is silent. It ignores the timeout
+        and `force`, and forgets the link even if it reports a failure, so one call is enough.
+        """
         if not self._linked:
             return
         self._linked = False
-        library = self._transport.library
+        calls, cluster = self._transport.calls, self._cluster.remote_cluster_id
         try:
-            for force in (False, True):  # A forced unlink needs no answer, but leaves the peer's end behind.
-                with suppress(library.LLMException):
-                    status, _ = self._transport.engine.unlink_clusters([self._cluster], UNLINK_TIMEOUT_MS, force)
-                    if status == library.LLMStatusCode.LLM_SUCCESS:
-                        break
+            calls.wait_for_lull(cluster, patience)
+            with suppress(self._transport.library.LLMException, ConnectionError), calls.call():
+                self._transport.engine.unlink_clusters([self._cluster], LINK_TIMEOUT_MS)
         finally:
-            self._link_lock.release()
+            calls.release(cluster)
 
 
 class _DataDistTransport(Transport):
@@ -126,14 +152,16 @@ class _DataDistTransport(Transport):
             secrets.randbits(62), paged_caches(worker.layout, worker.regions, worker.staging.region)
         )
         self.details, self.pages = msgspec.msgpack.encode(details), PageMap(details.caches)
-        self._link_locks: weakref.WeakValueDictionary[int, threading.Semaphore] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
+        self.calls = DataDistCalls()
+        self.quiet_seconds = hixl.card_timeout_ms(os.environ) / 1000
+        resources, mode = _choose_mode(worker.device)
+        self.link_mode = str(mode)
 
         config = library.LLMConfig()
         config.device_id, config.listen_ip_info = worker.device.index, self.address
-        config.local_comm_res, config.transfer_backend = "", "hixl"  # So that no rank table is needed.
+        config.local_comm_res, config.transfer_backend = resources, "hixl"  # So that no rank table is needed.
         config.enable_cache_manager = config.enable_remote_cache_accessible = True
-        config.sync_kv_timeout = PULL_TIMEOUT_MS
+        config.sync_kv_timeout = hixl.transfer_timeout_ms(os.environ)
         worker.device.enter_thread()
         self.engine = library.LLMDataDist(library.LLMRole.PROMPT, details.cluster)  # The role is only a label.
         self.engine.init(config.generate_options())
@@ -152,19 +180,29 @@ class _DataDistTransport(Transport):
         key = library.BlocksCacheKey(cluster, number)
         return self.engine.cache_manager.register_blocks_cache(description, list(cache.addresses), key)
 
-    def lock_for(self, cluster: int) -> threading.Semaphore:
-        """The lock that a link holds while it lives.
-
-        LLM-DataDist allows one link to a cluster, so a new one must wait until the failed one before it is gone.
-        """
-        with self._lock:
-            return self._link_locks.setdefault(cluster, threading.Semaphore())
-
     def connect(self, peer: Endpoint, wake: Callable[[], None]) -> Link:
+        if conflict := hixl.mode_conflict(self.link_mode, peer.link_mode):
+            raise ReadError("incompatible", conflict)
         return _DataDistLink(self, peer, wake)
 
     def close(self) -> None:
-        self.engine.finalize()
+        if self.calls.close(CLOSE_SECONDS):
+            self.engine.finalize()
+        else:  # `finalize` must run alone. The end of the process frees as much.
+            logger.warning("LLM-DataDist still waits for a silent peer, and is left running")
+
+
+def _choose_mode(device: Device) -> tuple[str, hixl.LinkMode]:
+    """The library's `local_comm_res`, and the mode that it selects. No other setting of the mode reaches HIXL."""
+    releases = hixl.Releases.installed()
+    chip = hixl.chip_of(device.name if isinstance(device, Npu) else "")
+    settings = {name: value for name, value in os.environ.items() if name == hixl.MODE_VARIABLE}
+    hixl.set_default_mode(settings, releases, chip)
+    if chip is hixl.Chip.A5 and not settings[hixl.MODE_VARIABLE]:
+        raise OptionError(f"LLM-DataDist on an A5 cannot run with an empty {hixl.MODE_VARIABLE}: unset it")
+    mode = hixl.link_mode(settings, chip, releases)
+    hixl.log_mode("LLM-DataDist", mode, chip, releases)
+    return settings[hixl.MODE_VARIABLE], mode
 
 
 def _free_port(host: str, ports: range | None) -> int:

@@ -18,21 +18,39 @@ from vllm_ascend_kv.memory.cutting import RunBatch, cut, split_entries
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.transport.base import BlockingLink, Link, Poll, ReadError, Transport, WorkerResources
-from vllm_ascend_kv.transport.hixl import Chip, LinkMode
+from vllm_ascend_kv.transport.hixl import Chip, LinkMode, card_timeout_ms, mode_conflict, transfer_timeout_ms
 from vllm_ascend_kv.transport.messages import Endpoint
-from vllm_ascend_kv.transport.mooncake_engine import shared_engine
+from vllm_ascend_kv.transport.mooncake_engine import ASCEND_ATTEMPTS, shared_engine
 
 if TYPE_CHECKING:
     from mooncake.engine import TransferEngine
 
 _DETAILS = struct.Struct("<8sQ")  # `Endpoint.details`: the engine's boot id, and an address that peers may read.
 _SINK = np.empty(64 << 10, np.uint8)  # The target of reads whose bytes do not matter.
+HANDSHAKE_SECONDS = 60.0  # Mooncake's fixed limit for asking a peer to describe itself.
 
 
 def _setting(name: str, default: int) -> int:
     """One of Mooncake's numeric variables, or `default` unless it is a positive integer."""
     value = os.environ.get(name, "")
     return int(value) if value.isdecimal() and int(value) else default
+
+
+def _seconds_until_quiet(elapsed: float) -> float:
+    """How long a read on Ascend that failed after `elapsed` seconds may still write to its targets.
+
+    Mooncake does not tell when the network card has stopped, so the card's retries are waited out after Mooncake's last
+    attempt, however short the transfer's own timeout is.
+    """
+    card = card_timeout_ms(os.environ) / 1000
+    if elapsed < max(5, _setting("MC_TRANSFER_TIMEOUT", 30)):
+        return card
+    # MC_TRANSFER_TIMEOUT has ended only Mooncake's wait, and its attempts may still be running. Between them lie a
+    # disconnect and a handshake. With ASCEND_AUTO_CONNECT, connects and disconnects have the transfer's timeout.
+    transfer = transfer_timeout_ms(os.environ) / 1000
+    connect = max(transfer, _setting("ASCEND_CONNECT_TIMEOUT", 10_000) / 1000)
+    attempts = ASCEND_ATTEMPTS * (connect + transfer) + transfer + HANDSHAKE_SECONDS
+    return card + max(0.0, attempts - elapsed)
 
 
 class _IdlePeer(NamedTuple):
@@ -135,7 +153,6 @@ class _AscendLink(BlockingLink):
     BATCH_BYTES = 32 << 20
     BATCH_RUNS = 1024
     FEW_RUNS = 16  # A plan with no more runs than this is read directly, however short they are.
-    ATTEMPTS = 2  # How often Mooncake tries a read. Each attempt may connect and then transfer.
 
     def __init__(
         self, raw: "TransferEngine", name: str, device: Device, wake: Callable[[], None], mode: LinkMode, chip: Chip
@@ -156,21 +173,8 @@ class _AscendLink(BlockingLink):
     def read(self, batch: RunBatch) -> None:
         started = time.monotonic()
         if status := self._raw.batch_transfer_sync_read(self._name, batch.targets, batch.sources, batch.lengths):
-            time.sleep(self._seconds_until_quiet(time.monotonic() - started))
+            time.sleep(_seconds_until_quiet(time.monotonic() - started))
             raise ConnectionError(f"Mooncake's status was {status}")
-
-    def _seconds_until_quiet(self, elapsed: float) -> float:
-        """How long a read that failed after `elapsed` seconds may still write to its targets.
-
-        Mooncake does not tell when the device has stopped, so the device's timeout is waited out once more after
-        Mooncake's last attempt.
-        """
-        transfer = _setting("ASCEND_TRANSFER_TIMEOUT", 10_000) / 1000
-        if elapsed < max(5, _setting("MC_TRANSFER_TIMEOUT", 30)):
-            return transfer
-        connect = _setting("ASCEND_CONNECT_TIMEOUT", 10_000) / 1000
-        # MC_TRANSFER_TIMEOUT has ended only Mooncake's wait, and its attempts may still be running.
-        return transfer + max(0.0, self.ATTEMPTS * (connect + transfer) - elapsed)
 
 
 class _MooncakeTransport(Transport):
@@ -181,6 +185,7 @@ class _MooncakeTransport(Transport):
         self._engine = shared_engine(worker.host, worker.device)
         self._engine.register(self._regions)
         self.address, self.details = self._engine.name, _DETAILS.pack(self._engine.boot, worker.staging.region.start)
+        self.link_mode = str(self._engine.mode or "")
         # Short, because closing a link loses nothing: the connections are Mooncake's, and stay while the peer lives.
         self.idle_seconds = 30.0
         self._idle_lanes = _IdleLanes(self._engine.raw)
@@ -189,6 +194,8 @@ class _MooncakeTransport(Transport):
         self._engine.connected = True
 
     def connect(self, peer: Endpoint, wake: Callable[[], None]) -> Link:
+        if conflict := mode_conflict(self.link_mode, peer.link_mode):
+            raise ReadError("incompatible", conflict)
         boot, staging = _DETAILS.unpack(peer.details)
         engine, name = self._engine, self._engine.name_of(peer.address, boot)
         engine.connected = True

@@ -3,6 +3,8 @@
 import os
 import socket
 import time
+from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import msgspec
@@ -13,7 +15,8 @@ from tests.support.transport.movers import CACHE, PATIENCE, PeerProcess, Side, d
 from tests.support.transport.remote_memory import in_thread
 from vllm_ascend_kv.control.addresses import join_address, split_address
 from vllm_ascend_kv.memory.plan import Plan, Region
-from vllm_ascend_kv.transport import mooncake_engine, reader
+from vllm_ascend_kv.transport import hixl, mooncake_engine, reader
+from vllm_ascend_kv.transport.backends import mooncake
 
 TCP, ASCEND, MIB = "mooncake/cpu", "mooncake/stand-in", 1 << 20
 
@@ -142,3 +145,37 @@ def test_new_ascend_memory_is_refused_after_the_first_connection():
         engine.register([side.buffer.region])
         with pytest.raises(RuntimeError, match="after its first connection"):
             engine.register([Region(2 * MIB, MIB, True)])
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("mode", ["", hixl.HIXL_CS_SETTING])
+def test_a_dozen_connects_to_silent_peers_hold_up_no_other_read(mode):
+    environment, plans = {hixl.MODE_VARIABLE: mode}, [shuffled(MIB, MIB)]
+    with (
+        device_for(ASCEND, environment=environment) as device,
+        Side(ASCEND, device) as side,
+        PeerProcess(ASCEND, environment=environment) as healthy,
+    ):
+        raw = mooncake_engine.shared_engine("127.0.0.1", device).raw
+        if not mode:  # In the mode comm, first contacts do wait for each other.
+            assert side.read(healthy, plans).result(PATIENCE) is None
+
+        def read_from(name):
+            device.enter_thread()
+            return raw.batch_transfer_sync_read(name, [side.start], [0], [1])
+
+        with ExitStack() as stack:
+            silent = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(12)]
+            names = {join_address(*listener.getsockname()) for listener in silent}
+            stuck = [in_thread(partial(read_from, name)) for name in names]
+            eventually(lambda: names <= raw.awaited)
+            assert side.read(healthy, plans).result(PATIENCE) is None
+            assert not any(read.done() for read in stuck)
+        assert {read.result(PATIENCE) for read in stuck} == {-1}
+
+
+@pytest.mark.parametrize(("elapsed", "quiet_at"), [(0, 37.36), (179, 216.36), (180, 284.16)])
+def test_attempts_that_outlive_mooncakes_wait_are_waited_for(elapsed, quiet_at, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    mooncake_engine.prepare_environment()
+    assert elapsed + mooncake._seconds_until_quiet(elapsed) == pytest.approx(quiet_at)
