@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from mooncake.engine import TransferEngine
 
 _DETAILS = struct.Struct("<8sQ")  # `Endpoint.details`: the engine's boot id, and an address that peers may read.
-_SINK = np.empty(64 << 10, np.uint8)  # The target of reads whose bytes do not matter.
+_SINK = np.empty(1, np.uint8)  # The target of reads whose bytes do not matter.
 HANDSHAKE_SECONDS = 60.0  # Mooncake's fixed limit for asking a peer to describe itself.
 
 
@@ -117,8 +117,10 @@ class _TcpLink(Link):
     def __init__(self, raw: "TransferEngine", name: str, readable: int, on_close: Callable[[int], None]) -> None:
         self._raw, self._name, self._on_close = raw, name, on_close
         self.window = min(_setting("MC_TCP_LANES_PER_PEER", 4), 16)
-        # Mooncake connects lanes one by one, and only while runs queue for them. This burst makes it connect them all.
-        polls = [self.start(RunBatch([readable], [_SINK.ctypes.data], [len(_SINK)])) for _ in range(4 * self.window)]
+        # Mooncake connects lanes one by one, and only while runs queue for them. The lanes that it has drain the
+        # queue meanwhile, so the burst grows with the square of their number.
+        burst = 2 * self.window**2
+        polls = [self.start(RunBatch([readable], [_SINK.ctypes.data], [1])) for _ in range(burst)]
         for poll in polls:
             while not poll():
                 time.sleep(0.001)

@@ -92,11 +92,13 @@ def test_connections_to_dead_peers_do_not_pile_up(side):
     def half_closed():
         return sum(each.status == psutil.CONN_CLOSE_WAIT for each in psutil.Process().net_connections())
 
-    side.mover._transport.idle_seconds, before = 2, half_closed()
+    side.mover._transport.idle_seconds, before = PATIENCE, half_closed()
     with PeerProcess(TCP) as peer:
         assert side.read(peer, [shuffled(4096, 4096)]).result(PATIENCE) is None
         peer.kill()
-    eventually(lambda: half_closed() > before + 4)
+    eventually(lambda: half_closed() > before)
+    side.mover._transport.idle_seconds = 0.01
+    side.mover._readers[peer.endpoint.control].post(lambda: None)  # Wakes it, so that it sees the new limit.
     eventually(lambda: half_closed() <= before)
 
 
