@@ -21,7 +21,7 @@ def settle(engine):
     while store_scheduler(engine).has_work:
         engine.submit([1], max_tokens=1)
         run(engine)
-    assert store_scheduler(engine)._tier.index.held == 0
+    assert store_scheduler(engine)._tier.index.num_held == 0
 
 
 def serve(engine, prompt, max_tokens=3, **fields):

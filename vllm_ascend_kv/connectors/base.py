@@ -46,11 +46,12 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
     """
 
     HANDS_OFF: ClassVar[bool] = False  # True for the hand-off connectors, and false for the store.
-    keeps_victims = False  # Whether it has a host tier, configured by the operator, for preempted requests.
+    keeps_preempted_kv = False  # Whether it has a host tier, configured by the operator, for preempted requests.
     _scheduler: SchedulerHalf[Any]
     _admission: Admission
     _worker: WorkerHalf[Any] | None = None
     _watcher: ModelWatcher | None = None
+    _bound: StepMetadata | None = None
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -122,9 +123,9 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
         if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
             raise ValueError(f"{type(self).__name__} got another connector's handshake; vLLM 0.23 passes on only one")
         handshakes = [handshake for _, handshake in sorted(metadata.items(), key=lambda item: item[0])]
-        self._admission.identity.describe_workers([handshake.weights for handshake in handshakes])
+        self._admission.identity.on_handshake([handshake.weights for handshake in handshakes])
         name = self._kv_transfer_config.kv_connector
-        self._scheduler.describe_workers([handshake.descriptions[name] for handshake in handshakes])
+        self._scheduler.on_handshake([handshake.descriptions[name] for handshake in handshakes])
 
     set_xfer_handshake_metadata = set_xfer_handshake_metadata_pp_aware
 
@@ -138,7 +139,7 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
             drop_unusable_position_delta(request, self._vllm_config.model_config.max_model_len)
             if self.HANDS_OFF and isinstance(sealed := request.kv_transfer_params.get(SEALED), dict):
                 request.kv_transfer_params = dict(sealed)
-        self._admission.identity.knows(request)  # Starts to identify the request's adapter and the weights.
+        self._admission.identity.try_identify(request)  # Starts to identify the request's adapter and the weights.
 
     def update_state_before_preempt(
         self, request: Request, block_ids: tuple[list[int], ...], num_computed_tokens: int
@@ -166,14 +167,15 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
 
     @cached_property
     def _parking(self) -> Parking:
+        """It calls `_match` and then `Admission.review`, when vLLM asks and again between steps for those that wait."""
         review = partial(self._admission.review, recorder=self._recorder if self._refuses else None)
         return Parking(self._match, review)
 
     def _match(self, request: Request, local_hit: int) -> Match:
         salt = request.cache_salt
-        if not self._admission.identity.knows(request):
+        if not self._admission.identity.try_identify(request):
             return WAIT
-        if request.cache_salt != salt:  # `knows` has changed it, so vLLM must repeat its prefix cache lookup.
+        if request.cache_salt != salt:  # `try_identify` has changed it, so vLLM must repeat its prefix cache lookup.
             return WAIT
         return self._scheduler.match(request, local_hit)
 
@@ -193,7 +195,7 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepMetadata:
         self._admission.scheduled(scheduler_output)
-        self._parking.end_step()
+        self._parking.park_waiting()
         step = self._scheduler.build(scheduler_output)
         step.identity_query = self._admission.identity.query(scheduler_output)
         step.failed_requests.update(self._failed_requests)
@@ -252,6 +254,9 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
+        if connector_metadata is self._bound:  # vLLM does not forbid this, and no load may start twice.
+            return
+        self._bound = connector_metadata
         if self._watcher and connector_metadata.identity_query:
             self._watcher.begin_step(connector_metadata.identity_query)
             if self._watcher.has_unacknowledged_change:

@@ -23,7 +23,7 @@ Step = TypeVar("Step", bound=StepMetadata, contravariant=True)
 class SchedulerHalf(Protocol[Description]):
     """The part of a connector that lives in vLLM's scheduler. Only the scheduler's thread calls these methods."""
 
-    def describe_workers(self, workers: list[Description]) -> None:
+    def on_handshake(self, workers: list[Description]) -> None:
         """Once, before the first request, with each worker's `description` in the order of their ranks."""
 
     def match(self, request: Request, local_hit: int) -> Match:
@@ -62,7 +62,7 @@ class WorkerHalf(Protocol[Step]):
     """The part of a connector that lives in one worker. Only the model's thread calls these methods."""
 
     def description(self) -> KVConnectorHandshakeMetadata:
-        """What the scheduler half must know of this worker."""
+        """What the scheduler half must know of this worker. This is also the first moment at which it may connect."""
 
     def swap_out(self, step: Step) -> None:
         """Copy the KV of preempted requests to the host, before the step overwrites their blocks."""

@@ -112,6 +112,10 @@ class ClaimBook:
         else:
             self._miss(claim)
 
+    def begin_load(self, claim: OpenClaim, blocks: list[int]) -> None:
+        """vLLM has given the request these blocks, and the workers will fill them."""
+        claim.stage, claim.blocks = ClaimStage.LOADING, blocks
+
     def release(self, request_id: str) -> None:
         """The request is done with P, for whatever reason, and never asks again."""
         if claim := self._by_request.pop(request_id, None):
@@ -159,7 +163,7 @@ class ClaimBook:
             self._fail(claim, Failure("timeout", f"P is alive, but no load has begun in {now - claim.since:.0f} s"))
         elif offer.attempt > claim.attempt or (offer.attempt == claim.attempt and claim.stage is ClaimStage.WAITING):
             claim.offer, claim.attempt, claim.offered_at = offer.offer, offer.attempt, now
-            claim.stage = ClaimStage.OFFERED if offer.state is OfferState.ADMITTED else ClaimStage.WAITING
+            claim.stage = ClaimStage.OFFERED if offer.state is OfferState.PROMISED else ClaimStage.WAITING
 
     def tick(self, now: float) -> None:
         """Fail the claims that are overdue, and renew the others' leases once a heartbeat."""

@@ -103,7 +103,7 @@ class Load:
         self.failure: Failure | None = None
         self._context, self._start_read = context, start_read
         self._attempt = order.attempt
-        self._admitted_attempt = -1  # P may have withdrawn the order's attempt while vLLM allocated.
+        self._promised_attempt = -1  # P may have withdrawn the order's attempt while vLLM allocated.
         self._ranks: dict[Peer, _RankProgress] | None = None  # None until `begin`.
         self._reads: list[LayerRead] = []
         self._heard = {order.producer: now}  # When P's scheduler and each source rank last sent a message.
@@ -169,9 +169,9 @@ class Load:
             self.fail(RELEASED if offer.state is OfferState.UNKNOWN else Failure("offer_gone", offer.reason))
             return
         self._restart_if_newer(offer.attempt)
-        if offer.state is OfferState.ADMITTED and offer.attempt == self._attempt:
-            self._admitted_attempt, self._resume_by = offer.attempt, float("inf")
-        elif self._admitted_attempt < self._attempt:
+        if offer.state is OfferState.PROMISED and offer.attempt == self._attempt:
+            self._promised_attempt, self._resume_by = offer.attempt, float("inf")
+        elif self._promised_attempt < self._attempt:
             self._resume_by = min(self._resume_by, now + self._context.timing.resume)
         self._advance(now)
 

@@ -27,7 +27,7 @@ class OfferState(enum.Enum):
     """What P tells D about an offer. `offers.py` has the transitions."""
 
     QUEUED = "queued"  # P has the request but is not sure to finish it, so D takes no blocks yet.
-    ADMITTED = "admitted"  # P has the blocks to finish the prefill, so D may allocate its own.
+    PROMISED = "admitted"  # P has the blocks to finish the prefill, so D may allocate its own.
     WITHDRAWN = "withdrawn"  # P preempted it. It may return as a later attempt.
     UNKNOWN = "unknown"  # Nothing is on offer under this key, or no longer: D computes the prompt.
     GONE = "gone"  # P gave the offer up: D's load fails.

@@ -3,9 +3,9 @@
 An offer opens when its request arrives, and moves through the states that D sees in `Offer` messages:
 
     From                Event                                                       To
-    QUEUED, WITHDRAWN   `admit`: the prefill is sure to finish                      ADMITTED
-    ADMITTED            `withdraw`: vLLM preempts it, and the attempt number rises  WITHDRAWN
-    ADMITTED            `finish`: the prefill has ended                             ADMITTED, with its blocks held
+    QUEUED, WITHDRAWN   `promise`: the prefill is sure to finish                      PROMISED
+    PROMISED            `withdraw`: vLLM preempts it, and the attempt number rises  WITHDRAWN
+    PROMISED            `finish`: the prefill has ended                             PROMISED, with its blocks held
     any                 the request is cut short, or P gives up                     GONE, and closed
     any                 every expected claim is released or has expired             closed
 
@@ -55,7 +55,7 @@ class _Lease:
 class OpenOffer:
     """One request's KV on offer, as P's scheduler sees it."""
 
-    request_id: str
+    name: str  # The request's id, with a suffix if an earlier offer still has that.
     key: OfferKey
     claims: int  # How many are expected: one for each of D's samples.
     since: float
@@ -94,46 +94,44 @@ class OfferBook:
         self._closed: list[OpenOffer] = []
         self._next_hello = 0.0
 
-    def get(self, request_id: str) -> OpenOffer | None:
-        return self._offers.get(request_id)
+    def get(self, name: str) -> OpenOffer | None:
+        return self._offers.get(name)
 
     def has(self, key: OfferKey) -> bool:
         return key in self._by_key
 
-    def add(
-        self, request_id: str, key: OfferKey, claims: int, now: float, hello_to: Peer | None = None
-    ) -> OpenOffer | None:
+    def add(self, name: str, key: OfferKey, claims: int, now: float, hello_to: Peer | None = None) -> OpenOffer | None:
         """Open an offer that expects `claims` claims. Returns None if too many offers are open."""
         if len(self._offers) >= MAX_OFFERS:
             return None
-        offer = self._offers[request_id] = OpenOffer(request_id, key, claims, now, hello_to)
+        offer = self._offers[name] = OpenOffer(name, key, claims, now, hello_to)
         self._by_key.setdefault(key, {})[offer.id] = offer
         if hello_to:
             self._context.send(hello_to, Hello(key))
         return offer
 
-    def admit(self, request_id: str) -> None:
+    def promise(self, name: str) -> None:
         """Tell D that the prefill is sure to finish, so that it may allocate its blocks."""
-        if (offer := self.get(request_id)) and offer.state is not OfferState.ADMITTED:
-            offer.state = OfferState.ADMITTED
+        if (offer := self.get(name)) and offer.state is not OfferState.PROMISED:
+            offer.state = OfferState.PROMISED
             self._publish(offer)
 
-    def withdraw(self, request_id: str) -> None:
+    def withdraw(self, name: str) -> None:
         """vLLM has preempted the request. Call this before any worker can reuse its blocks."""
-        if offer := self.get(request_id):
+        if offer := self.get(name):
             offer.attempt += 1
-            if offer.state is OfferState.ADMITTED:
+            if offer.state is OfferState.PROMISED:
                 offer.state = OfferState.WITHDRAWN
             self._publish(offer)
 
-    def finish(self, request_id: str, blocks: list[int] | None, now: float) -> bool:
+    def finish(self, name: str, blocks: list[int] | None, now: float) -> bool:
         """The request has ended. Returns whether its blocks must be held until `take_closed` returns the offer.
 
         `blocks` is None if the prefill was cut short.
         """
-        if not (offer := self.get(request_id)):
+        if not (offer := self.get(name)):
             return False
-        if blocks is None or offer.state is not OfferState.ADMITTED:
+        if blocks is None or offer.state is not OfferState.PROMISED:
             self._close(offer, "P's request ended before its prefill did")
             return False
         offer.held = blocks
@@ -141,9 +139,9 @@ class OfferBook:
         offer.unclaimed_until = now + self._context.timing.offer
         return True
 
-    def expect(self, request_id: str, now: float, claims: int | None = None) -> None:
+    def expect(self, name: str, now: float, claims: int | None = None) -> None:
         """Extend the wait for claims on the proxy's word. `claims` is how many it paired, or None if more may come."""
-        if not (offer := self.get(request_id)):
+        if not (offer := self.get(name)):
             return
         if offer.held is not None:
             offer.unclaimed_until = now + self._context.timing.offer
@@ -179,7 +177,7 @@ class OfferBook:
         return offer.leases[message.claim].claimant if offer and message.claim in offer.leases else None
 
     def _still_holds(self, offer: OpenOffer, attempt: int) -> bool:
-        return offer.state is OfferState.ADMITTED and offer.attempt == attempt
+        return offer.state is OfferState.PROMISED and offer.attempt == attempt
 
     def _offer_for(self, message: Claim | Check | Release) -> OpenOffer | None:
         """The offer that a message is about: one that knows its claim, or else one with room for a new claim.
@@ -250,7 +248,7 @@ class OfferBook:
             self._close(offer)
 
     def _close(self, offer: OpenOffer, reason: str = "") -> None:
-        del self._offers[offer.request_id]
+        del self._offers[offer.name]
         del self._by_key[offer.key][offer.id]
         if not self._by_key[offer.key]:
             del self._by_key[offer.key]

@@ -24,7 +24,7 @@ from vllm_ascend_kv.proxy.continuation import Transcript, can_continue
 from vllm_ascend_kv.proxy.engines import EngineInstance, Health
 from vllm_ascend_kv.proxy.errors import CutShort, EngineLost, ErrorReply
 from vllm_ascend_kv.proxy.fleet import Fleet
-from vllm_ascend_kv.proxy.pairing import HandoffAttempt
+from vllm_ascend_kv.proxy.pairing import Transfer
 from vllm_ascend_kv.proxy.relay import Relay
 from vllm_ascend_kv.proxy.replies import cached_tokens_of
 from vllm_ascend_kv.proxy.requests import RESPONSES, ClientRequest
@@ -194,7 +194,7 @@ class RequestAttempts:
                 await self._callback.listen_for(engine)
             except EngineLost as cause:
                 raise UpstreamFailed(engine, cause) from cause
-        transfer = HandoffAttempt(prefill, decode, self._request.samples)
+        transfer = Transfer(prefill, decode, self._request.samples)
         invitation = self._callback.invitation(transfer, prefill)
         prefill_body = self._request.prefill_body(_seal_if_needed(prefill, prefill_params(invitation)))
 
@@ -273,7 +273,7 @@ def _no_decode_engine(fleet: Fleet) -> ErrorReply:
     return ErrorReply.saying(502 if was_tried else 503, f"No decode engine can serve this request ({troubles}).")
 
 
-def _warn_of_no_pairing(transfer: HandoffAttempt) -> None:
+def _warn_of_no_pairing(transfer: Transfer) -> None:
     absent = [str(engine) for role, engine in transfer.engines.items() if not transfer.has_registered(role)]
     cause = "the engines made different prompts; compare their tokenizers, chat templates and, for media, model paths"
     if absent:

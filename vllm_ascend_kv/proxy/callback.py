@@ -13,7 +13,7 @@ from vllm_ascend_kv.control.addresses import local_address_towards
 from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.proxy.engines import EngineInstance
 from vllm_ascend_kv.proxy.errors import EngineLost, ErrorReply
-from vllm_ascend_kv.proxy.pairing import HandoffAttempt
+from vllm_ascend_kv.proxy.pairing import Transfer
 from vllm_ascend_kv.rendezvous.tickets import CALLBACK_HOLD_SECONDS, Invitation, Registration
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _decode_registration = msgspec.json.Decoder(Registration).decode
 
 
 class CallbackServer:
-    """Passes each `Registration` to its `HandoffAttempt`, and holds the HTTP request until that has an answer.
+    """Passes each `Registration` to its `Transfer`, and holds the HTTP request until that has an answer.
 
     Unless `host` is given, it listens on each local address that leads to an engine.
     """
@@ -37,7 +37,7 @@ class CallbackServer:
         self._trust = trust
         self._host = host
         self._port = port
-        self._transfers: dict[str, HandoffAttempt] = {}
+        self._transfers: dict[str, Transfer] = {}
         self._origin_by_engine: dict[EngineInstance, str] = {}
         self._origin_by_host: dict[str, str] = {}
         self._opening = asyncio.Lock()
@@ -68,15 +68,15 @@ class CallbackServer:
                 logger.info("Engines call back at %s", origin)
         self._origin_by_engine[engine] = self._origin_by_host[host]
 
-    def invitation(self, transfer: HandoffAttempt, engine: EngineInstance) -> Invitation:
+    def invitation(self, transfer: Transfer, engine: EngineInstance) -> Invitation:
         url = f"{self._origin_by_engine[engine]}/transfers/{transfer.id}"
         return Invitation(transfer=transfer.id, callback=url, claims=transfer.claims).signed(self._trust)
 
-    def open(self, transfer: HandoffAttempt) -> None:
+    def open(self, transfer: Transfer) -> None:
         self._transfers[transfer.id] = transfer
         self.open_transfers += 1
 
-    def close(self, transfer: HandoffAttempt) -> None:
+    def close(self, transfer: Transfer) -> None:
         """End the transfer. It stays known for a while, so that a late P still learns how many claims to wait for."""
         transfer.end()
         self.open_transfers -= 1
@@ -88,7 +88,7 @@ class CallbackServer:
             if transfer is None:
                 raise ErrorReply.saying(404, "The proxy knows no such transfer.")
             registration = self._checked(await request.read(), transfer)
-            pending = transfer.admit(registration)
+            pending = transfer.register(registration)
         except ErrorReply as error:
             return error.response()
         schedulers = transfer.engines[registration.role].schedulers
@@ -104,7 +104,7 @@ class CallbackServer:
             return ErrorReply.saying(410, "The transfer is over.").response()
         return web.Response(body=msgspec.json.encode(pending.pairing), content_type="application/json")
 
-    def _checked(self, body: bytes, transfer: HandoffAttempt) -> Registration:
+    def _checked(self, body: bytes, transfer: Transfer) -> Registration:
         try:
             registration = _decode_registration(body)
         except (ValueError, RecursionError) as error:

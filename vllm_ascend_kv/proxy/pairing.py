@@ -42,7 +42,7 @@ class PendingRegistration:
         self.settle(Pairing(claims=self.claims) if self.registration.role == "prefill" else None)
 
 
-class HandoffAttempt:
+class Transfer:
     """One attempt at a hand-off between two engines, and their registrations for it."""
 
     def __init__(self, prefill: EngineInstance, decode: EngineInstance, claims: int) -> None:
@@ -61,7 +61,7 @@ class HandoffAttempt:
     def has_registered(self, role: str) -> bool:
         return any(registered_role == role for registered_role, _ in self._registrations)
 
-    def admit(self, registration: Registration) -> PendingRegistration:
+    def register(self, registration: Registration) -> PendingRegistration:
         """Record a registration and pair it if possible. A repeated post gets the record of the first."""
         if known := self._registrations.get((registration.role, registration.id)):
             if known.registration != registration:

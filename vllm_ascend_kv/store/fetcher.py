@@ -34,8 +34,8 @@ class Fetcher:
         self._awaiting_admission = {store_request for store_request in self._awaiting_admission if store_request.held}
         self._grace_left = LOOKUP_GRACE_SECONDS
 
-    def ask(self, store_request: StoreRequest) -> bool:
-        """Look up what the host tier lacks, and start fetching it. False means that the request must ask again."""
+    def poll_lookup(self, store_request: StoreRequest) -> bool:
+        """Look up what the host tier lacks, and start to fetch it. True once the lookup is over, if not the fetch."""
         if store_request.lookup is None:
             lacking = []
             for index, group in enumerate(self._tier.groups):
@@ -54,13 +54,13 @@ class Fetcher:
             lookup.answer.cancel()
             self._recorder.record("failures_total", 1, "pool_lookup")
         elif not lookup.answer.exception():
-            expects_room = bool(self._tier.ledger or self._awaiting_admission)
+            expects_room = bool(self._tier.jobs or self._awaiting_admission)
             may_wait = expects_room and time.monotonic() < lookup.deadline + self._options.fetch_seconds
             # Finding the hit takes time in proportion to the prompt, so it is repeated only when the host tier's room
             # has changed.
-            is_still_full = may_wait and lookup.held_when_full == self._tier.index.held
+            is_still_full = may_wait and lookup.held_when_full == self._tier.index.num_held
             if is_still_full or not self._fetch(store_request, lookup.answer.result(), may_wait):
-                lookup.held_when_full = self._tier.index.held
+                lookup.held_when_full = self._tier.index.num_held
                 return False
         store_request.asked_pool, store_request.lookup = True, None
         return True
@@ -78,7 +78,7 @@ class Fetcher:
         while tokens > store_request.local:
             needed = list(store_request.needed(tokens))
             present = [entry for _, entry in self._tier.entries(store_request, tokens)]
-            room = self._tier.index.capacity - self._tier.index.held + sum(entry.holds > 0 for entry in present)
+            room = self._tier.index.capacity - self._tier.index.num_held + sum(entry.holds > 0 for entry in present)
             if len(needed) <= room:
                 break
             if may_wait:
@@ -105,7 +105,7 @@ class Fetcher:
         if new:
             self._awaiting_admission.add(store_request)
             items = [PoolBlock(entry.key, entry.slot, found[entry.key]) for entry in new]
-            job = self._tier.ledger.open(new, partial(self._fetched, new))
+            job = self._tier.jobs.open(new, partial(self._fetched, new))
             self._tier.step.fetches.append(PoolJob(job, items))
         return True
 

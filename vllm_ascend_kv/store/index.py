@@ -37,7 +37,7 @@ class HostIndex:
 
     def __init__(self, capacity: int, on_evict: Callable[[Entry], None] = lambda entry: None) -> None:
         self.capacity = capacity
-        self.held = 0  # The entries that have at least one hold.
+        self.num_held = 0  # The entries that have at least one hold.
         self._entries: dict[BlockKey, Entry] = {}
         # Candidates for eviction, the oldest first. Eviction drops those that are held or have children; they return
         # when they are released or lose their last child.
@@ -65,7 +65,7 @@ class HostIndex:
             entry.parent = parent
             parent.children += 1
         if not entry.holds:
-            self.held += 1
+            self.num_held += 1
         entry.holds += 1
         return entry
 
@@ -73,7 +73,7 @@ class HostIndex:
         """Add a hold to each of these existing entries."""
         for entry in entries:
             if not entry.holds:
-                self.held += 1
+                self.num_held += 1
             entry.holds += 1
 
     def release(self, entries: Sequence[Entry]) -> None:
@@ -82,7 +82,7 @@ class HostIndex:
             entry.holds -= 1
             if entry.holds:
                 continue
-            self.held -= 1
+            self.num_held -= 1
             if self._entries.get(entry.key) is entry:
                 self._by_age[entry] = None
                 self._by_age.move_to_end(entry)

@@ -77,12 +77,12 @@ class Saver:
         if new:
             pins = self._blocks.pin(move.block for move in moves)
             store_request.saves += 1
-            job = self._tier.ledger.open(new, partial(self._saved, store_request, new, pins))
+            job = self._tier.jobs.open(new, partial(self._saved, store_request, new, pins))
             self._tier.step.saves.append(CopyJob(job, moves))
         if published and self._catalog:
             own_cuts = self._catalog.own_cuts
             items = [PoolBlock(entry.key, entry.slot, own_cuts(entry.key.group)) for entry in published]
-            job = self._tier.ledger.open(published, partial(self._published, published))
+            job = self._tier.jobs.open(published, partial(self._published, published))
             self._tier.step.publishes.append(PoolJob(job, items))
         self._tier.index.release(held)
 

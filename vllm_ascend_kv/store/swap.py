@@ -50,7 +50,7 @@ class SwapSpace:
                 elif table[position] != NULL_BLOCK:
                     lacking.append((number, position))
         index.hold_again(list(entries.values()))
-        if len(lacking) > index.capacity - index.held:
+        if len(lacking) > index.capacity - index.num_held:
             index.release(list(entries.values()))
             return False
         moves = []

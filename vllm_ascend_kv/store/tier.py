@@ -35,7 +35,7 @@ class HostTierState:
         # Every group holds the same tokens, so metrics count one: the first with full attention, if there is any.
         self.counted_group = next((index for index, group in enumerate(groups) if group.reach is None), 0)
         self.index = HostIndex(min(capacities), events.evicted)
-        self.ledger = JobLedger(self.index, len(capacities))
+        self.jobs = JobLedger(self.index, len(capacities))
         self.step = StepJobs()
 
     def entries(self, store_request: StoreRequest, tokens: int) -> list[tuple[int, Entry]]:

@@ -128,7 +128,7 @@ class PeerReader:
         self._link: Link | None = None
         self._failure: ReadError | None = None
         self._reads: set[PendingRead] = set()
-        self._ready: deque[PendingRead] = deque()  # Reads that wait for their turn to start a piece.
+        self._awaiting_turn: deque[PendingRead] = deque()  # Reads that wait for their turn to start a piece.
         self._awaiting_fetch: deque[PendingRead] = deque()  # Reads whose next piece is a chunk.
         self._chunks: dict[int, _StagedChunk] = {}
         self._fetching = 0  # Chunks that have started and have not landed in a slot of ours.
@@ -159,13 +159,13 @@ class PeerReader:
             self.fail(read, self._failure)
         else:
             read.pieces = self._pieces(read.plans)
-            self._ready.append(read)
+            self._awaiting_turn.append(read)
 
     def fail(self, read: PendingRead, error: ReadError) -> None:
         if read not in self._reads or read.error is not None:
             return
         read.error = error
-        for queue in (self._ready, self._awaiting_fetch):
+        for queue in (self._awaiting_turn, self._awaiting_fetch):
             if read in queue:
                 queue.remove(read)
         for number, chunk in list(self._chunks.items()):
@@ -306,24 +306,24 @@ class PeerReader:
             if self._awaiting_fetch and self._fetching < SLOTS_PER_PEER:
                 read = self._awaiting_fetch.popleft()
                 self._start_chunk(link, read)
-            elif self._ready and len(self._transfers) < link.window:
-                read = self._ready.popleft()
-                if read.next_piece is None and not self._advance(read):
+            elif self._awaiting_turn and len(self._transfers) < link.window:
+                read = self._awaiting_turn.popleft()
+                if read.next_piece is None and not self._cut_next_piece(read):
                     continue
-                if not isinstance(read.next_piece, RunBatch):
+                if not isinstance(read.next_piece, RunBatch):  # A `Plan` goes through staging.
                     self._awaiting_fetch.append(read)
                     continue
                 read.direct_transfers += 1
                 self._start(link, read.next_piece, read)
             else:
                 return
-            if self._advance(read):
-                self._ready.append(read)
+            if self._cut_next_piece(read):
+                self._awaiting_turn.append(read)
 
     def _take_slot(self) -> int | None:
         return self._staging.incoming.take(self.peer.control)
 
-    def _advance(self, read: PendingRead) -> bool:
+    def _cut_next_piece(self, read: PendingRead) -> bool:
         """Cut the read's next piece, and return whether there is one."""
         try:
             read.next_piece = next(read.pieces, None)

@@ -133,7 +133,7 @@ class Prefiller(Engine):
         stop = min(request.computed, request.tokens)
         self.allocate(request, stop)
         if stop == request.tokens or self.world.chance(0.8):
-            self.book.admit(request.id)
+            self.book.promise(request.id)
         chunk = PrefillChunk(request.key.transfer, offer.id, offer.attempt, BlockTable(stop, [list(request.blocks)]))
         return request.key.digest, start, chunk, start < stop and self.book.get(request.id) is offer
 
@@ -154,8 +154,8 @@ class Prefiller(Engine):
         for offer in self.book.take_closed():
             self.to_workers("forget", offer.id)
             if offer.held is not None:
-                require(offer.request_id in self.open, f"{offer.request_id} was reported twice")
-                self.end(self.open[offer.request_id], "released")
+                require(offer.name in self.open, f"{offer.name} was reported twice")
+                self.end(self.open[offer.name], "released")
 
     def receive(self, sender, message):
         if isinstance(message, Describe):

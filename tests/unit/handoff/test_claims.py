@@ -14,7 +14,7 @@ class Bench(Wire):
         self.book = ClaimBook(self.context, FINGERPRINT)
         self.claim = self.book.add("request", KEY, 0, TIMING.offer, expects_hello=True)
 
-    def hear(self, state=OfferState.ADMITTED, attempt=0, now=0, sender=P, offer="offer", fingerprint=FINGERPRINT):
+    def hear(self, state=OfferState.PROMISED, attempt=0, now=0, sender=P, offer="offer", fingerprint=FINGERPRINT):
         self.book.receive(sender, Offer(self.claim.id, state, offer, attempt, fingerprint), now)
         return self.claim.stage
 
@@ -27,13 +27,13 @@ def d():
     return bench
 
 
-def test_blocks_are_taken_only_for_the_latest_admitted_attempt(d):
+def test_blocks_are_taken_only_for_the_latest_promised_attempt(d):
     assert d.hear(OfferState.QUEUED) is ClaimStage.WAITING
-    assert d.hear(OfferState.ADMITTED) is ClaimStage.OFFERED
+    assert d.hear(OfferState.PROMISED) is ClaimStage.OFFERED
     assert d.hear(OfferState.QUEUED) is ClaimStage.OFFERED
     assert d.hear(OfferState.WITHDRAWN, 1) is ClaimStage.WAITING
-    assert d.hear(OfferState.ADMITTED, 0) is ClaimStage.WAITING
-    assert d.hear(OfferState.ADMITTED, 1) is ClaimStage.OFFERED
+    assert d.hear(OfferState.PROMISED, 0) is ClaimStage.WAITING
+    assert d.hear(OfferState.PROMISED, 1) is ClaimStage.OFFERED
 
 
 def test_other_senders_and_other_offers_are_ignored(d):

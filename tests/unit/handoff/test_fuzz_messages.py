@@ -45,7 +45,7 @@ READY = m.Ready("offer", 0, [7, 7], m.BlockTable(7, [[1, 2]]))
 SAMPLES = [
     m.Hello(KEY),
     m.Claim(KEY, "claim", "offer"),
-    m.Offer("claim", m.OfferState.ADMITTED, "offer", 1, FINGERPRINT),
+    m.Offer("claim", m.OfferState.PROMISED, "offer", 1, FINGERPRINT),
     m.Describe(),
     description_of(LAYOUT),
     m.Watch("offer"),
@@ -261,7 +261,7 @@ def test_any_messages_close_each_offer_once(events):
     book = OfferBook(wire.context, FINGERPRINT)
     ids = [book.add(name, KEY, 2, 0).id for name in "ab"]
     for name in "ab":
-        book.admit(name)
+        book.promise(name)
         book.finish(name, [1], 0)
     for now, (sender, kind, key, claim, which, attempt) in enumerate(events):
         fields = (key, claim, [*ids, ""][which]) if kind is not m.Check else (key, claim, [*ids, "x"][which], attempt)
@@ -271,7 +271,7 @@ def test_any_messages_close_each_offer_once(events):
         require_sendable(wire)
         book.tick(now)
     book.tick(LATE)
-    assert sorted(offer.request_id for offer in book.take_closed()) == ["a", "b"]
+    assert sorted(offer.name for offer in book.take_closed()) == ["a", "b"]
 
 
 @quick

@@ -28,7 +28,7 @@ def begun(description=None, layout=LAYOUT):
     return bench
 
 
-def stay_alive(d, seconds, state=OfferState.ADMITTED):
+def stay_alive(d, seconds, state=OfferState.PROMISED):
     for now in range(int(seconds) + 1):
         d.loader.receive(P, Offer("claim", state, "offer"), now)
         d.loader.receive(peer(0), Ready("offer"), now)

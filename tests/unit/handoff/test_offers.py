@@ -24,7 +24,7 @@ class Bench(Wire):
 
     def hold(self, request_id="request", claims=1, key=KEY, now=0):
         offer = self.book.add(request_id, key, claims, now)
-        self.book.admit(request_id)
+        self.book.promise(request_id)
         assert self.book.finish(request_id, [1, 2], now)
         return offer
 
@@ -35,7 +35,7 @@ class Bench(Wire):
 
     def closed(self, now):
         self.book.tick(now)
-        return [offer.request_id for offer in self.book.take_closed()]
+        return [offer.name for offer in self.book.take_closed()]
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_blocks_are_held_until_every_claim_is_released(p):
 def test_a_used_ticket_or_another_prompt_finds_nothing(p):
     p.hold()
     assert p.ask(Claim(OfferKey(KEY.transfer, "another"), "a")).state is OfferState.UNKNOWN
-    assert p.ask(Claim(KEY, "a")).state is OfferState.ADMITTED
+    assert p.ask(Claim(KEY, "a")).state is OfferState.PROMISED
     assert p.ask(Claim(KEY, "b")).state is OfferState.UNKNOWN
 
 
@@ -78,14 +78,14 @@ def test_a_repeated_release_leaves_a_repeated_prompts_offer(p):
     assert p.closed(1) == ["first"]
 
 
-def test_only_the_admitted_attempt_is_confirmed(p):
+def test_only_the_promised_attempt_is_confirmed(p):
     offer = p.book.add("request", KEY, 1, 0)
     p.ask(Claim(KEY, "a"))
     assert p.ask(Check(KEY, "a", offer.id, 0)).state is OfferState.QUEUED
-    p.book.admit("request")
+    p.book.promise("request")
     p.book.withdraw("request")
     assert p.ask(Check(KEY, "a", offer.id, 1)).state is OfferState.WITHDRAWN
-    p.book.admit("request")
+    p.book.promise("request")
     assert p.ask(Check(KEY, "a", offer.id, 0)).attempt == 1
     assert p.ask(Check(KEY, "a", offer.id, 1)) == Confirm("a", 1)
 
@@ -131,7 +131,7 @@ def test_a_claims_listeners_are_limited(p):
     p.book.add("request", KEY, 1, 0)
     for i in range(2 * MAX_RANKS):
         p.ask(Claim(KEY, "a"), sender=peer(i))
-    p.book.admit("request")
+    p.book.promise("request")
     assert len(p.take()) == MAX_RANKS + 1
 
 

@@ -32,7 +32,7 @@ def test_slots_are_never_shared_or_lost_and_no_block_outlives_its_beginning(acti
         assert all(len(each.digest) == 1 or index.get(key(each.digest[:-1])) for each in index._entries)
     for entries in kept:
         index.release(entries)
-    assert index.held == 0
+    assert index.num_held == 0
     assert len(hold_prefixes(index, [9] * 8)) == 7
 
 

@@ -49,7 +49,7 @@ class Parking:
     """One connector's waiting requests. For the scheduler's thread only.
 
     1. `match` notes each request that it tells vLLM to leave waiting.
-    2. `end_step` parks those that vLLM did leave in its queue.
+    2. `park_waiting` parks those that vLLM did leave in its queue.
     3. `poll` repeats their matches between steps, and restores the status of those that may go on.
     4. vLLM then looks such a request up and calls `match` again.
     """
@@ -71,7 +71,7 @@ class Parking:
             self._told_to_wait.pop(request, None)
         return reviewed
 
-    def end_step(self) -> None:
+    def park_waiting(self) -> None:
         """Park only now, since vLLM may ignore being told to wait and go on with the request."""
         if not self._has_polled:  # vLLM passes on the workers' output only if there is some.
             self.poll()

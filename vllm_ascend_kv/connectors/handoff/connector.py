@@ -77,6 +77,7 @@ class AscendKVLayerwiseConnector(BaseConnector):
 
     def on_new_request(self, request: Request) -> None:
         super().on_new_request(request)
+        # The hand-off begins now, or from a later `update_connector_output` if the workers must report first.
         self._admission.identity.when_known(request, self._scheduler.add)
 
     # A worker's calls.
@@ -109,7 +110,7 @@ class AscendKVLayerwiseConnector(BaseConnector):
         foreign = [cls for cls in engine.connector_classes(self._vllm_config) if not issubclass(cls, BaseConnector)]
         return (
             decode_only.uses_recompute_scheduler(self._vllm_config)
-            and not any(sibling.keeps_victims for sibling in self._siblings())
+            and not any(sibling.keeps_preempted_kv for sibling in self._siblings())
             and not any(hasattr(cls, "update_state_before_preempt") for cls in foreign)
         )
 

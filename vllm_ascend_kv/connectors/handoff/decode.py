@@ -163,7 +163,7 @@ class DecodeSide:
             self._step.failed_requests[request_id] = targets
             self.book.release(request_id)
             return
-        claim.stage, claim.blocks = ClaimStage.LOADING, targets
+        self.book.begin_load(claim, targets)
         if self._is_worth_sharing(external_tokens):
             self._first_samples[claim.key] = request
             self._first_sample_keys[request_id] = claim.key

@@ -67,7 +67,7 @@ class PrefillSide:
         self._held_blocks = 0
 
     @property
-    def holds_blocks(self) -> bool:
+    def holds_finished_blocks(self) -> bool:
         return bool(self._held)
 
     def add(self, request: Request, params: TransferParams) -> None:
@@ -112,20 +112,20 @@ class PrefillSide:
 
         def expect(claims: int | None = None) -> None:
             with self._context.lock:
-                if self.book.get(offer.request_id) is offer:
-                    self.book.expect(offer.request_id, time.monotonic(), claims)
+                if self.book.get(offer.name) is offer:
+                    self.book.expect(offer.name, time.monotonic(), claims)
 
         def paired(outcome: Pairing | Failure) -> None:
             # After a failure D may have our address all the same, so claims that have come are kept.
             expect(outcome.claims if isinstance(outcome, Pairing) else 0)
 
-        self._context.callbacks.register(url, "prefill", self._context.ticket(offer.key), paired, expect)
+        self._context.callbacks.register(url, "prefill", self._context.ticket(offer.key), paired, pending=expect)
 
     def give_up_outdated(self) -> None:
         """End the offers whose remaining tokens would be computed with another adapter than their digest names."""
         for prefill in self._prefills.values():
             if scope_of(prefill.request).is_outdated:
-                self.book.finish(prefill.offer.request_id, None, time.monotonic())
+                self.book.finish(prefill.offer.name, None, time.monotonic())
 
     def allocated(self, request: Request) -> None:
         if (prefill := self._prefills.get(request.request_id)) and not prefill.is_pinned:
@@ -144,13 +144,13 @@ class PrefillSide:
         for prefill in self._prefills.values():
             # Not `preempted_req_ids`: on vLLM 0.23 it leaves out the requests that a cache reset preempts.
             while prefill.offer.attempt < prefill.request.num_preemptions and not prefill.is_pinned:
-                self.book.withdraw(prefill.offer.request_id)
+                self.book.withdraw(prefill.offer.name)
                 self._unschedule(prefill)
         for scheduled in compat.scheduled_requests(output):
             prefill = self._prefills.get(scheduled.request_id)
             if prefill and not prefill.is_pinned and (scheduled.admitted or prefill.scheduled < prefill.tokens):
                 step.chunks.append(self._chunk(prefill, scheduled))
-        self._admit_what_will_finish(output)
+        self._promise_what_will_finish(output)
 
     def _chunk(self, prefill: _Prefill, scheduled: compat.ScheduledRequest) -> PrefillChunk:
         """Add the step's new blocks to the prefill's table, and describe what D can read once the step has run."""
@@ -184,16 +184,16 @@ class PrefillSide:
             prefill.is_pinned = True
             self._ledger.unpin(window_pins)
 
-    def _admit_what_will_finish(self, output: SchedulerOutput) -> None:
+    def _promise_what_will_finish(self, output: SchedulerOutput) -> None:
         """D takes blocks once it gets an offer, so it gets offers only for prefills that cannot run out of blocks."""
         for request_id, prefill in list(self._running.items()):
             if prefill.is_pinned:
                 del self._running[request_id]
                 self._ledger.end_prefill(request_id)
-                self.book.admit(prefill.offer.request_id)
+                self.book.promise(prefill.offer.name)
         if self._running and self._ledger.promise(self._running, output):
             for prefill in self._running.values():
-                self.book.admit(prefill.offer.request_id)
+                self.book.promise(prefill.offer.name)
 
     def finished(self, request: Request) -> dict[str, Any] | None:
         if not (prefill := self._prefills.get(request.request_id)):
@@ -203,9 +203,9 @@ class PrefillSide:
         blocks = None
         if not cut_short and not was_withdrawn and prefill.blocks and prefill.scheduled >= prefill.tokens:
             self._pin(prefill)
-            self.book.admit(prefill.offer.request_id)
+            self.book.promise(prefill.offer.name)
             blocks = [pin.block_id for pin in prefill.pins]
-        if is_held := self.book.finish(prefill.offer.request_id, blocks, time.monotonic()):
+        if is_held := self.book.finish(prefill.offer.name, blocks, time.monotonic()):
             self._held[prefill.offer.id] = prefill.pins
             prefill.pins = []
             self._count_held(len(blocks or ()))

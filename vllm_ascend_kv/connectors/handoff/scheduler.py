@@ -46,7 +46,7 @@ GRIDLOCK_HEARTBEATS = 2  # How long an engine with both roles stands still befor
 class HandoffScheduler:
     """The prefill side and the decode side of one scheduler, and the control channel on which they talk to peers.
 
-    1. The constructor opens the channel. `describe_workers` then learns every rank's address and layout, and adds a
+    1. The constructor opens the channel. `on_handshake` then learns every rank's address and layout, and adds a
        host tier for preempted requests if the workers have made one.
     2. `add` gives a request to `PrefillSide` or `DecodeSide`, as its `kv_transfer_params` say.
     3. The calls of `SchedulerHalf` go to both sides, or for a preempted request to the host tier.
@@ -113,9 +113,9 @@ class HandoffScheduler:
     @property
     def has_work(self) -> bool:
         """True while blocks are held for D, since only a step can unpin them."""
-        return self._prefill.holds_blocks or (self._swap is not None and self._swap.has_work)
+        return self._prefill.holds_finished_blocks or (self._swap is not None and self._swap.has_work)
 
-    def describe_workers(self, workers: list[HandoffHandshake]) -> None:
+    def on_handshake(self, workers: list[HandoffHandshake]) -> None:
         ranks = tuple(msgspec.msgpack.decode(worker.rank, type=messages.RankDescription) for worker in workers)
         self._description = messages.Description(ranks)
         self._context.admission.identity.subscribe(
@@ -123,7 +123,7 @@ class HandoffScheduler:
         )
         if tiers := [worker.swap for worker in workers if worker.swap]:
             self._swap = self._new_swap()
-            self._swap.describe_workers(tiers)
+            self._swap.on_handshake(tiers)
 
     def _on_change(self, weights: str | None) -> None:
         """The weights have changed and `weights` is their new name, or else an adapter has been replaced."""
@@ -191,7 +191,7 @@ class HandoffScheduler:
 
         Two engines with both roles can each hold blocks for the other, and so lack the blocks to load what it offers.
         """
-        if output.total_num_scheduled_tokens or self._decode.is_loading or not self._prefill.holds_blocks:
+        if output.total_num_scheduled_tokens or self._decode.is_loading or not self._prefill.holds_finished_blocks:
             self._moved_at = now
             return
         long_ago = now - GRIDLOCK_HEARTBEATS * self._context.protocol.timing.heartbeat

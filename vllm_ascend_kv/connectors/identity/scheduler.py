@@ -96,7 +96,7 @@ class IdentityTracker:
         # The scopes that are in use, each with the id of its adapter.
         self._scopes: weakref.WeakKeyDictionary[RequestScope, int | None] = weakref.WeakKeyDictionary()
 
-    def describe_workers(self, samples: list[WeightSample | None]) -> None:
+    def on_handshake(self, samples: list[WeightSample | None]) -> None:
         """Take each worker's first sample of its weights. Call it before `subscribe`."""
         self._samples = {rank: sample for rank, sample in enumerate(samples) if sample}
 
@@ -124,13 +124,16 @@ class IdentityTracker:
 
     def when_known(self, request: Request, callback: Callable[[Request], None]) -> None:
         """Call back with the request once it has its scope, or else when it ends."""
-        if self.knows(request):
+        if self.try_identify(request):
             callback(request)
         else:
             self._arrivals[id(request)].callbacks.append(callback)
 
-    def knows(self, request: Request) -> bool:
-        """Whether the request has its scope. Until then it must wait."""
+    def try_identify(self, request: Request) -> bool:
+        """Give the request its scope if that is possible yet, and return whether it has one. Until then it must wait.
+
+        This may change its cache salt, and runs the callbacks of `when_known`.
+        """
         if hasattr(request, "ascend_kv_scope"):
             return True
         if id(request) not in self._arrivals:
@@ -142,7 +145,10 @@ class IdentityTracker:
         return self._settle(self._arrivals[id(request)])
 
     def finished(self, request: Request) -> None:
-        """The request has its scope or has ended: run the callbacks of `when_known`."""
+        """The request has ended, perhaps before it had a scope."""
+        self._run_callbacks(request)
+
+    def _run_callbacks(self, request: Request) -> None:
         if arrival := self._arrivals.pop(id(request), None):
             for callback in arrival.callbacks:
                 callback(request)
@@ -164,8 +170,8 @@ class IdentityTracker:
             scope.first_release = None
         self._scopes[scope] = adapter.request.lora_int_id if adapter else None
         self._separate_in_prefix_cache(request, scope)
-        request.ascend_kv_scope = scope
-        self.finished(request)
+        request.ascend_kv_scope = scope  # Everyone reads it through `identity.prompts.scope_of`.
+        self._run_callbacks(request)
         return True
 
     def _media_names(self, request: Request) -> dict[str, str]:

@@ -67,7 +67,7 @@ class AscendKVStoreConnector(BaseConnector):
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = store_options(vllm_config.kv_transfer_config)
-        self.keeps_victims = self._options.restore
+        self.keeps_preempted_kv = self._options.restore
         if role == KVConnectorRole.SCHEDULER:
             keyed = is_keyed(vllm_config, kv_cache_config, self._options)
             admission = self._join_admission(engine.supported_groups(vllm_config, kv_cache_config))

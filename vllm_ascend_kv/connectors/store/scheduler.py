@@ -77,7 +77,8 @@ class StoreScheduler:
         self._loaded: set[str] = set()  # Requests that have not run since our load.
         self._running: set[StoreRequest] = set()
 
-    def describe_workers(self, workers: list[TierDescription]) -> None:
+    def on_handshake(self, workers: list[TierDescription]) -> None:
+        """Make the host tier's index, whose size only the workers know, and connect to the pool."""
         options = self._options
         catalog = None
         self._tier = HostTierState(self._groups, [worker.capacity for worker in workers], self.events)
@@ -111,7 +112,7 @@ class StoreScheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._tier.ledger)
+        return bool(self._tier.jobs)
 
     @property
     def will_free_blocks(self) -> bool:
@@ -157,18 +158,22 @@ class StoreScheduler:
         self._swap.release(request.request_id)
         if not may_wait or not state.has_keys or not self._may_load(request):
             return MISS
+        if local_hit < state.local and state.asked_pool:  # vLLM has evicted blocks that the lookup left out.
+            state.asked_pool, state.fetched_from = False, None
         state.local, state.loads_async = local_hit, self._options.load_async
         # A prefill engine supplies the whole prompt, so only what host memory has in full is worth taking from here.
-        params = request.kv_transfer_params
-        has_supplier = isinstance(params, dict) and params.get("do_remote_prefill") and not request.num_preemptions
-        if self._fetcher and not state.asked_pool and not has_supplier and not self._fetcher.ask(state):
+        params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
+        has_prefiller = params.get("do_remote_prefill") and not params.get("prefill_failed")
+        expects_handoff = has_prefiller and not request.num_preemptions
+        if self._fetcher and not state.asked_pool and not expects_handoff and not self._fetcher.poll_lookup(state):
             return WAIT
         tokens = state.longest_hit(self._tier.index.get)
         # The pool may hold the prompt under the keys that the first release gave it.
         if (state.asked_pool or state.has_first_release_keys) and state.try_other_keys(tokens):
             return self.match(request, local_hit)
-        if tokens <= local_hit or (has_supplier and tokens < state.longest_hit(lambda key: True)):
+        if tokens <= local_hit or (expects_handoff and tokens < state.longest_hit(lambda key: True)):
             return MISS
+        # A fetch or a save may still be filling part of the hit. This is where a pool hit waits for its bytes.
         state.awaited = next((entry for _, entry in self._tier.entries(state, tokens) if entry.filling), None)
         return WAIT if state.awaited else Match(tokens - local_hit, state.loads_async)
 
@@ -182,7 +187,7 @@ class StoreScheduler:
             else:
                 found = self._tier.entries(state, tokens)
             moves = [DeviceBlock(entry.key.group, tables[entry.key.group][at], entry.slot) for at, entry in found]
-            job = self._tier.ledger.open([entry for _, entry in found])
+            job = self._tier.jobs.open([entry for _, entry in found])
             waiter = request.request_id if state.loads_async else ""
             self._tier.step.loads.append(CopyJob(job, [move for move in moves if move.block != NULL_BLOCK], waiter))
             self._loaded.add(request.request_id)
@@ -264,7 +269,7 @@ class StoreScheduler:
 
     def receive(self, output: KVConnectorOutput) -> None:
         if output.kv_connector_worker_meta:
-            self._tier.ledger.receive(output.kv_connector_worker_meta.jobs)
+            self._tier.jobs.receive(output.kv_connector_worker_meta.jobs)
 
     def _preempted(self, state: StoreRequest) -> None:
         """If the request was running, it has been preempted: hold what the host tier has of it for its return."""

@@ -79,7 +79,6 @@ class StoreWorker:
         self._completions = Completions()
         self._reports: list[JobReport] = []
 
-        self._bound: StoreMetadata | None = None  # The latest step, which a runner may bind twice.
         self._step: StoreMetadata | None = None  # From its binding until its saves are queued.
         self._layer_loads: dict[str, Future[None]] = {}  # What this step reads, by layer or `_BEFORE_FORWARD`.
         self._layer_saves: list[Future[None]] = []
@@ -108,10 +107,8 @@ class StoreWorker:
             self._host.save(moves, self._layers)
 
     def begin_step(self, step: StoreMetadata) -> None:
-        if step is self._bound:
-            return
         self.end_step()  # Not every runner ends every step.
-        self._bound = self._step = step
+        self._step = step
         self._layer_saves = []
         self._saved_layers, self._waited_layers = set(), set()
         self._progress.clear()

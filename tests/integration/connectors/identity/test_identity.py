@@ -244,7 +244,7 @@ def media_digest(item, prefix_caching=True, checkpoint=None, **settings):
         request = engine.submit([5] * 40)
         del request.ascend_kv_scope  # The fake model has no encoder, so only the identity sees the image.
         request.mm_features = [item]
-        assert identity_scheduler.IdentityTracker(config).knows(request)
+        assert identity_scheduler.IdentityTracker(config).try_identify(request)
         return prompt_digest(request).split("+")
 
 

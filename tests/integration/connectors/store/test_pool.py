@@ -13,6 +13,7 @@ from harness.serving.evidence import fresh_prompt, handoff_config
 from harness.serving.pool import PoolServers, kill
 from harness.serving.processes import wait_until
 from tests.support.connectors.multi import multi_config
+from vllm_ascend_kv.rendezvous.tickets import no_prefill_params
 
 B = 16
 BLOCK_BYTES = 4 * B * 4 * 32 * 2 * 2
@@ -129,6 +130,23 @@ def test_a_burst_of_hits_takes_turns_in_a_small_host_tier(pool, writer):
         settle(small)
         assert [list(request.output_token_ids) for request in requests] == list(map(expected_output, prompts))
         assert small.metric("tokens_total", "pool") == 6 * 4 * B
+
+
+def test_a_request_that_no_prefill_engine_serves_uses_the_pool(writer, reader):
+    serve(writer, prompt := fresh_prompt(3 * B + 1))
+    assert serve(reader, prompt, params=no_prefill_params("all are down")) == (0, 3 * B)
+
+
+def test_blocks_that_vllm_evicts_during_a_fetch_are_fetched_too(pool, writer):
+    serve(writer, prompt := fresh_prompt(5 * B + 1))
+    with store_engine(pool.config(save=False, restore=False), prefix_caching=True) as engine:
+        serve(engine, prompt[: 2 * B + 1])
+        store_scheduler(engine)._tier.index.clear()
+        request = engine.submit(prompt, max_tokens=1)
+        run(engine, until=lambda: store_scheduler(engine).has_work)
+        assert engine.scheduler.reset_prefix_cache()
+        settle(engine)
+        assert engine.computed_tokens[request.request_id] == 1
 
 
 def test_s1_a_hit_needs_every_shard(pool, client, writer, reader):

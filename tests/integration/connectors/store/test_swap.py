@@ -95,7 +95,7 @@ def test_a_victim_resumes_without_a_prefill(settings):
         assert sum(request.num_preemptions for request in requests) and d.metric("restored_tokens_total")
         assert [d.computed_tokens[request.request_id] for request in requests] == [ANSWER] * 3
         (tier,) = tiers(d)
-        assert (d.used_blocks, tier.index.held, d.metric("recomputed_tokens_total")) == (0, 0, 0)
+        assert (d.used_blocks, tier.index.num_held, d.metric("recomputed_tokens_total")) == (0, 0, 0)
 
 
 def test_a_skipped_copy_is_noticed(monkeypatch):
@@ -108,7 +108,7 @@ def test_a_victim_that_is_aborted_frees_its_slots():
     with crowded() as (d, requests):
         run(d, until=lambda: any(request.num_preemptions for request in requests))
         victim = next(request for request in requests if request.num_preemptions)
-        assert tiers(d)[0].index.held
+        assert tiers(d)[0].index.num_held
         d.abort(victim)
         run(d)
         assert_whole(request for request in requests if request is not victim)
@@ -139,7 +139,7 @@ def test_without_room_a_victim_goes_back_to_our_proxy(kv_config):
         cut = [request for request in requests if d.last_outputs[request.request_id].stop_reason == "recomputed"]
         assert cut and not any(request.num_preemptions for request in requests)
         assert_whole(request for request in requests if request not in cut)
-        assert (d.used_blocks, tiers(d)[0].index.held, d.scheduler.requests) == (0, 0, {})
+        assert (d.used_blocks, tiers(d)[0].index.num_held, d.scheduler.requests) == (0, 0, {})
 
 
 def test_without_room_a_store_leaves_the_victim_to_another_packages_handoff():
