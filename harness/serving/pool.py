@@ -1,9 +1,11 @@
 """A real Mooncake master and a segment's owner, each a process that tests can freeze, kill and restart."""
 
+import importlib.util
+import os
 import signal
 import subprocess
-import sys
 import urllib.request
+from pathlib import Path
 
 from harness.serving.engines import free_port
 from harness.serving.processes import wait_until
@@ -40,6 +42,7 @@ class PoolServers:
         self.master = _run(
             "mooncake_master",
             *("--rpc_address=127.0.0.1", f"--rpc_port={self._port}", "--rpc_thread_num=2"),
+            "--undefok=metrics_host",  # Mooncake has that flag from 0.3.13.
             *("--metrics_host=127.0.0.1", f"--metrics_port={self._metrics_port}", *self._master_flags),
         )
         wait_until(lambda: self._read("metrics"))
@@ -88,6 +91,8 @@ def kill(process):
 
 
 def _run(program, *flags):
-    """Through the wheel's own launcher, which makes the program executable and then becomes it."""
-    module = {"mooncake_master": "mooncake.cli", "mooncake_client": "mooncake.cli_client"}[program]
-    return subprocess.Popen([sys.executable, "-m", module, *flags], stderr=subprocess.DEVNULL)
+    """Not through the wheel's launcher: in 0.3.11 the program is its child, which our signals would miss."""
+    path = Path(importlib.util.find_spec("mooncake").origin).with_name(program)
+    if not os.access(path, os.X_OK):
+        path.chmod(0o755)
+    return subprocess.Popen([path, *flags], stderr=subprocess.DEVNULL)

@@ -29,6 +29,7 @@ def variables():
         "VLLM_USE_AOT_COMPILE": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Saves importing everything again in each process.
         "MC_FORCE_TCP": "1",  # Mooncake's CPU build then serves the "ascend" protocol over TCP.
+        "HCCL_INTRA_ROCE_ENABLE": "1",  # Without it an A2 cannot reach a pool.
         "VLLM_CACHE_ROOT": os.path.join(sys.prefix, "vllm-ascend-cache"),
     }
 

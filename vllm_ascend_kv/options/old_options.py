@@ -126,10 +126,6 @@ STORE = OldOptions(
         ),
         "backend": _back_end("the pool is always a Mooncake Store", _one_of("mooncake")),
     },
-    variables={
-        "ASCEND_ENABLE_USE_FABRIC_MEM": "has no effect on the store, whose pool does not use fabric memory. "
-        "Between the NPUs of one host or supernode the pool needs RoCE: set HCCL_INTRA_ROCE_ENABLE=1",
-    },
 )
 
 _HOST_ONLY = "under this name KV is kept in host memory only"

@@ -1,6 +1,7 @@
 import signal
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -9,6 +10,8 @@ from harness.serving.engines import free_port
 from harness.serving.pool import PoolServers
 from harness.serving.processes import Command, wait_until
 from vllm_ascend_kv.cli import app
+from vllm_ascend_kv.cli import pool as pool_command
+from vllm_ascend_kv.launch.supervisor import Supervisor
 from vllm_ascend_kv.store.pool.mooncake import master_answers
 
 COMMAND = (sys.executable, "-m", "vllm_ascend_kv.cli", "pool", "--size", "16MiB")
@@ -24,10 +27,35 @@ def test_the_master_ends_with_the_command(ending):
     with Command(*COMMAND, "--port", str(port := free_port())) as command:
         command.wait_for_output("The pool is ready")
         assert master_answers(f"127.0.0.1:{port}")
+        assert "segment 127.0.0.1:" in invoke("usage", "--master", f"127.0.0.1:{port}")
         command.processes()
         command.process.send_signal(ending)
         assert command.process.wait(60) == (0 if ending == signal.SIGTERM else -ending)
         wait_until(lambda: not command.processes())
+
+
+def test_the_lease_is_ten_seconds_on_every_release(monkeypatch):
+    """Runs the command line that `pool` gives the master, which logs its settings."""
+    started = []
+
+    def start(supervisor, service):
+        started.append(service.command)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Supervisor, "start", start)
+    invoke("--port", free_port(), "--size", "0")
+    with Command(*started[0], "--logtostderr") as master:
+        master.wait_for_output("default_kv_lease_ttl=10000")
+
+
+def test_a_metrics_port_that_could_not_be_noted_is_printed(monkeypatch):
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pool_command, "time", SimpleNamespace(sleep=interrupt))
+    monkeypatch.setattr(pool_command, "METRICS_PORT_KEY", "")  # The master refuses an empty key.
+    output = invoke("--port", free_port(), "--size", "16MiB", "--metrics-port", port := free_port())
+    assert f"will need --metrics-port {port}" in output
 
 
 def test_a_segment_joins_a_master_and_clear_spares_other_models():
@@ -45,6 +73,7 @@ def test_mistakes_are_named():
     assert "'lots' is not a size" in invoke("--size", "lots")
     assert "HOST:PORT, not 'localhost'" in invoke("--join", "localhost")
     assert "pass this host's own address as --host" in invoke("--host", "0.0.0.0")
+    assert "there is no NPU 0" in invoke("--device", "0")
     assert "no master answers" in invoke("usage", "--master", f"127.0.0.1:{free_port()}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in invoke("--port", taken.getsockname()[1])

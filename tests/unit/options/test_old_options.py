@@ -38,15 +38,11 @@ def test_a_stray_key_is_ignored_under_an_old_name_unless_it_is_a_near_miss(log):
             handoff_options(config(name, **options))
 
 
-@pytest.mark.parametrize(
-    ("parse", "variable"),
-    [(handoff_options, "VLLM_MOONCAKE_BOOTSTRAP_PORT"), (store_options, "ASCEND_ENABLE_USE_FABRIC_MEM")],
-)
-def test_a_variable_without_effect_is_logged(log, monkeypatch, parse, variable):
+def test_a_variable_without_effect_is_logged(log, monkeypatch):
     log_once.cache_clear()
-    monkeypatch.setenv(variable, "1")
-    parse(config("other"))
-    assert variable in log.text
+    monkeypatch.setenv("VLLM_MOONCAKE_BOOTSTRAP_PORT", "1")
+    handoff_options(config("other"))
+    assert "VLLM_MOONCAKE_BOOTSTRAP_PORT" in log.text
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ class PoolBackend(Protocol):
 
     The calls on objects may block, so only the lookup, fetch and publish threads make them, several at once. The
     scheduler's or the model's thread calls `open` and `close`. Any thread may read `available` and call `suspend`, and
-    neither may block. Addresses lie in host buffers that the back end was given when it was made.
+    neither may block. Addresses lie in buffers that the back end was given when it was made.
     """
 
     @property

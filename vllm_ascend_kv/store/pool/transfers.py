@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cache, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from vllm_ascend_kv.memory.copier import Copier
-from vllm_ascend_kv.memory.device import Buffer, Device
+from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.layout import CACHE_LINE, Layout
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.metrics import Recorder
@@ -23,7 +23,8 @@ from vllm_ascend_kv.options.mooncake_json import PoolSettings
 from vllm_ascend_kv.store.host import HostTier
 from vllm_ascend_kv.store.jobs import JobReport, PoolBlock, PoolJob
 from vllm_ascend_kv.store.pool.backend import FULL, MISSING, PoolBackend
-from vllm_ascend_kv.store.pool.mooncake import MooncakePool
+from vllm_ascend_kv.store.pool.buffers import ObjectBuffer
+from vllm_ascend_kv.store.pool.mooncake import MooncakePool, prepare_access
 from vllm_ascend_kv.store.pool.objects import CHECKSUM_BYTES, ObjectCatalog, Section, checksum, packing
 from vllm_ascend_kv.threads import DaemonExecutor
 
@@ -109,14 +110,15 @@ class PoolTransfers:
         self._share = cache(self._share_of)
 
         size = max(STAGING_BYTES, 2 * host.slot_bytes)
-        buffers = [device.allocate_host(size) for _ in range(1 + FETCH_THREADS)]
+        access = prepare_access(settings, device)
+        buffers = [ObjectBuffer(device, size, bool(access and access.from_device)) for _ in range(1 + FETCH_THREADS)]
         self._publish_buffer = buffers[0]
-        self._fetch_buffers: queue.SimpleQueue[Buffer] = queue.SimpleQueue()
+        self._fetch_buffers: queue.SimpleQueue[ObjectBuffer] = queue.SimpleQueue()
         for buffer in buffers[1:]:
             self._fetch_buffers.put(buffer)
         self._staging_bytes = size
-        self._copier = Copier(device, [host.memory.region, *(buffer.region for buffer in buffers)])
-        self.pool: PoolBackend = MooncakePool(settings, address, device, [buffer.region for buffer in buffers])
+        self._copier = Copier(device, [host.memory.region, *(buffer.host.region for buffer in buffers)])
+        self.pool: PoolBackend = MooncakePool(settings, address, device, [buffer.exposed.region for buffer in buffers])
         self._fetching = DaemonExecutor("fetch", FETCH_THREADS, device.enter_thread)
         self._publishing = DaemonExecutor("publish", 1, device.enter_thread)
 
@@ -189,10 +191,10 @@ class PoolTransfers:
     def _fetch(self, job: _JobProgress, batch: list[_PoolObject]) -> None:
         buffer = self._fetch_buffers.get()
         try:
-            placed = list(_placed(batch, buffer))
             with self._receiving:
-                statuses = self.pool.get(*_columns(placed))
-            for (obj, address, data), status in zip(placed, statuses, strict=True):
+                statuses = self.pool.get(*_columns(batch, buffer))
+            buffer.collect(_extent(batch))
+            for (obj, address, data), status in zip(_placed(batch, buffer), statuses, strict=True):
                 if status == MISSING:
                     return self._fail(job, "pool_evicted")
                 if status < 0:
@@ -239,14 +241,14 @@ class PoolTransfers:
             else:
                 lacking.append(obj)
         for batch in self._batches(lacking):
-            placed = list(_placed(batch, self._publish_buffer))
-            for obj, address, data in placed:
+            for obj, address, data in _placed(batch, self._publish_buffer):
                 with job.lock:
                     if job.over:
                         return None
                     self._copier.copy([plan.shifted(self._host.address(obj.slot), address) for plan in obj.packing])
                 data[-CHECKSUM_BYTES:] = checksum(obj.name, data[:-CHECKSUM_BYTES])
-            for obj, status in zip(batch, self.pool.put(*_columns(placed)), strict=True):
+            self._publish_buffer.expose(_extent(batch))
+            for obj, status in zip(batch, self.pool.put(*_columns(batch, self._publish_buffer)), strict=True):
                 if status:
                     return self._fail(job, "pool_full" if status == FULL else "pool_write")
                 job.pending[obj.slot] -= 1
@@ -307,17 +309,23 @@ def _padded(size: int) -> int:
     return -(-size // CACHE_LINE) * CACHE_LINE
 
 
-def _placed(batch: list[_PoolObject], buffer: Buffer) -> Iterator[tuple[_PoolObject, int, memoryview]]:
-    """Each object with its address in the staging buffer, and a view of its bytes there."""
-    memory, offset = buffer.tensor.numpy().data, 0
-    for obj in batch:
-        yield obj, buffer.region.start + offset, memory[offset : offset + obj.size]
-        offset += _padded(obj.size)
+def _offsets(batch: list[_PoolObject]) -> list[int]:
+    """Where each object lies in a buffer."""
+    return list(accumulate((_padded(obj.size) for obj in batch[:-1]), initial=0))
 
 
-def _columns(placed: list[tuple[_PoolObject, int, memoryview]]) -> tuple[list[str], list[int], list[int]]:
+def _extent(batch: list[_PoolObject]) -> int:
+    return _offsets(batch)[-1] + batch[-1].size
+
+
+def _placed(batch: list[_PoolObject], buffer: ObjectBuffer) -> Iterator[tuple[_PoolObject, int, memoryview]]:
+    """Each object with its address in the buffer's host memory, and a view of its bytes there."""
+    memory = buffer.host.tensor.numpy().data
+    for obj, offset in zip(batch, _offsets(batch), strict=True):
+        yield obj, buffer.host.region.start + offset, memory[offset : offset + obj.size]
+
+
+def _columns(batch: list[_PoolObject], buffer: ObjectBuffer) -> tuple[list[str], list[int], list[int]]:
     """The names, addresses and sizes, as the back end takes them."""
-    names = [obj.name for obj, _, _ in placed]
-    addresses = [address for _, address, _ in placed]
-    sizes = [obj.size for obj, _, _ in placed]
-    return names, addresses, sizes
+    addresses = [buffer.exposed.region.start + offset for offset in _offsets(batch)]
+    return [obj.name for obj in batch], addresses, [obj.size for obj in batch]
