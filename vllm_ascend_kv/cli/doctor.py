@@ -32,11 +32,13 @@ def doctor(
     from vllm_ascend_kv.doctor.installation import installed_versions, release
     from vllm_ascend_kv.doctor.pairing import PeerCheck
     from vllm_ascend_kv.options.connectors import HandoffOptions
+    from vllm_ascend_kv.transport.hixl import Releases
 
     if listen and peer:
         raise typer.BadParameter("give --listen on one host and --peer on the other")
     versions = installed_versions()
-    config = Configuration(kv_transfer_config, "vllm-ascend" in versions, release(versions.get("vllm", "")))
+    vllm, mooncake = release(versions.get("vllm", "")), Releases.installed().mooncake
+    config = Configuration(kv_transfer_config, "vllm-ascend" in versions, vllm, mooncake)
     try:
         route = local_address_towards(*split_address(peer)) if peer else "127.0.0.1"
     except (OSError, ValueError) as error:

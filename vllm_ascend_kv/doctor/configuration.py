@@ -14,7 +14,7 @@ import msgspec
 from vllm_ascend_kv.doctor.findings import Finding, Severity
 from vllm_ascend_kv.options import names
 from vllm_ascend_kv.options.connectors import HandoffOptions, StoreOptions, handoff_options, store_options, takes_over
-from vllm_ascend_kv.options.mooncake_json import pool_settings, split_master
+from vllm_ascend_kv.options.mooncake_json import PoolSettings, pool_settings, split_master
 from vllm_ascend_kv.options.parsing import OptionError, logger
 
 TOPIC = "configuration"
@@ -33,13 +33,16 @@ class _TransferConfig(msgspec.Struct):
 
 
 class Configuration:
-    """What a --kv-transfer-config means. `handoff` holds the options of its hand-off connector, if it has one."""
+    """What a --kv-transfer-config means. `handoff` has its hand-off's options and `pool` its pool's, if it has them."""
 
-    def __init__(self, text: str | None, has_vllm_ascend: bool, vllm: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, text: str | None, has_vllm_ascend: bool, vllm: tuple[int, ...] = (), mooncake: tuple[int, ...] = ()
+    ) -> None:
         self.handoff = HandoffOptions()
+        self.pool: PoolSettings | None = None
         self.findings: list[Finding] = []
         self._has_vllm_ascend = has_vllm_ascend
-        self._vllm = vllm
+        self._vllm, self._mooncake = vllm, mooncake
         self._takes_over = False
         with self._reporting("The environment"):
             self._takes_over = takes_over()
@@ -114,6 +117,9 @@ class Configuration:
         if connector != names.STORE:
             self.handoff = handoff_options(config)
         elif pool := pool_settings(store_options(config)):
+            self.pool = pool
+            if pool.tenant_id != "default" and () < self._mooncake < (0, 3, 12):
+                raise OptionError("'tenant_id' needs Mooncake 0.3.12 or later")
             self._check_master(pool.master_server_address)
         selects = "" if name == connector else f" It selects this package's {connector}."
         self._add("ok", f"The options of {name} are valid.{selects}")

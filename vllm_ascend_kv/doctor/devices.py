@@ -7,18 +7,22 @@ from contextlib import contextmanager
 
 from vllm_ascend_kv.doctor.findings import Finding
 from vllm_ascend_kv.doctor.installation import REPORT_A_BUG, npu_nodes
+from vllm_ascend_kv.doctor.links import check_links
 from vllm_ascend_kv.doctor.pattern import copy_locally
 from vllm_ascend_kv.memory.device import Device, Npu, npu_count, open_device
+from vllm_ascend_kv.options.mooncake_json import PoolSettings
+from vllm_ascend_kv.transport.hixl import Releases, chip_of
 
 
 @contextmanager
-def check_devices(index: int) -> Iterator[list[Finding]]:
+def check_devices(index: int, pool: PoolSettings | None = None) -> Iterator[list[Finding]]:
     count = npu_count()
     if count and index >= count:
         yield [Finding("problem", "devices", f"There is no NPU {index}.", f"Give --device 0 to {count - 1}.")]
         return
     device = open_device(index)
-    yield [*_describe(device, count), *_check_copier(device), *_load_mooncake()]
+    links = check_links(os.environ, chip_of(device.name), Releases.installed(), pool) if isinstance(device, Npu) else ()
+    yield [*_describe(device, count), *links, *_check_copier(device), *_load_mooncake()]
 
 
 def _describe(device: Device, count: int) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ HCCN_CONF = Path("/etc/hccn.conf")
 DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
 SUPPORTED_VLLM = [(0, 23), (0, 35)]
 MOONCAKE = "mooncake-transfer-engine"
+OLDEST_MOONCAKE = "0.3.11.post1"  # What vllm-ascend's containers have.
 REPORT_A_BUG = "Report this as a bug, with the output of `ascend-kv doctor --json`."
 
 
@@ -54,10 +55,10 @@ def release(version: str, parts: int = 2) -> tuple[int, ...]:
 
 def check_versions(versions: Mapping[str, str], has_npus: bool) -> Iterator[Finding]:
     yield Finding("ok", "versions", ", ".join(f"{name} {version}" for name, version in versions.items()))
-    extra = f"pip install 'vllm-ascend-kv[{'ascend' if has_npus else 'cpu'}]'"
+    install = "follow vllm-ascend's installation guide" if has_npus else "pip install 'vllm-ascend-kv[cpu]'"
     for name in ("vllm", "vllm-ascend", "torch-npu") if has_npus else ("vllm",):
         if name not in versions:
-            yield Finding("problem", name, f"{name} is not installed.", f"Use a vllm-ascend container, or {extra}.")
+            yield Finding("problem", name, f"{name} is not installed.", f"Use a vllm-ascend container, or {install}.")
     if "vllm" in versions and release(versions["vllm"]) not in SUPPORTED_VLLM:
         supported = " or ".join(f"{major}.{minor}" for major, minor in SUPPORTED_VLLM)
         yield Finding("warning", "vllm", f"vLLM {versions['vllm']} is untested.", f"Use vLLM {supported}.")
@@ -87,8 +88,9 @@ def _check_mooncake(builds: Mapping[str, str], has_npus: bool) -> Iterator[Findi
         if name.endswith("-npu") != has_npus:
             reason = "cannot reach NPU memory" if has_npus else "needs an NPU"
             yield Finding("problem", "Mooncake", f"{name} {reason}.", replace)
-        elif release(version, 3) < (0, 3, 13):
-            yield Finding("warning", "Mooncake", f"Version {version} is untested.", f"pip install '{name}>=0.3.13'")
+        elif release(version, 3) < release(OLDEST_MOONCAKE, 3):
+            remedy = f"pip install '{name}>={OLDEST_MOONCAKE}'"
+            yield Finding("warning", "Mooncake", f"Version {version} is untested.", remedy)
 
 
 def check_hccn(nodes: list[int]) -> Iterator[Finding]:

@@ -25,7 +25,7 @@ def examine(
     nodes = installation.npu_nodes()
     yield from installation.check_versions(versions, has_npus=bool(nodes))
     try:
-        with isolated(timeout, "vllm_ascend_kv.doctor.devices:check_devices", device) as findings:
+        with isolated(timeout, "vllm_ascend_kv.doctor.devices:check_devices", device, config.pool) as findings:
             yield from findings
     except CheckFailed as error:
         remedy = "Check that `python -c 'import torch, vllm_ascend_kv._native'` and, with NPUs, `npu-smi info` work."

@@ -131,5 +131,8 @@ def test_the_copier_is_verified_in_every_direction_of_an_npu(old_cann, monkeypat
     with stand_in_npu(old_cann=old_cann), check_devices(3) as findings, check_devices(8) as (absent,):
         verified = [finding.summary for finding in findings if finding.gb_per_second]
     assert verified == ["Verified within the NPU.", "Verified NPU to host.", "Verified host to NPU."]
-    assert [finding.status for finding in findings if finding.status != "ok"] == ["warning"] * 2 * old_cann
+    assert {"link mode", "pool"} <= {finding.topic for finding in findings}
+    assert [each.status for each in findings if each.status != "ok" and each.topic != "link mode"] == [
+        "warning"
+    ] * 2 * old_cann
     assert (absent.status, absent.remedy) == ("problem", "Give --device 0 to 7.")

@@ -1,5 +1,7 @@
 import json
 import socket
+import tomllib
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -51,6 +53,15 @@ def examine(config, has_vllm_ascend=False):
 
 def test_a_sound_container_draws_no_complaint():
     assert complaints(installation.check_versions(CONTAINER, has_npus=True)) == []
+    as_shipped = {**CONTAINER, "mooncake-transfer-engine-npu": "0.3.11.post1"}
+    assert complaints(installation.check_versions(as_shipped, has_npus=True)) == []
+
+
+def test_the_ascend_extra_leaves_vllm_ascend_to_its_own_guide():
+    """PyPI lacks what the supported releases pin, so pip would fall back to an older one."""
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["ascend"] == ["mooncake-transfer-engine-npu>=0.3.11.post1"]
+    assert "[ascend]" not in str(complaints(installation.check_versions({}, has_npus=True)))
 
 
 @pytest.mark.parametrize(
@@ -160,6 +171,14 @@ def test_keys_that_vllm_has_dropped_are_named():
     config = json.dumps({**connector(), "kv_rank": 0, "kv_parallel_size": "1", "kv_buffer_device": "npu"})
     assert complaints(Configuration(config, False, (0, 23)).findings) == []
     assert_one(Configuration(config, False, (0, 35)).findings, "problem", "no longer has 'kv_parallel_size', 'kv_rank'")
+
+
+def test_a_tenant_needs_a_mooncake_that_has_tenants(tmp_path, monkeypatch):
+    (path := tmp_path / "mooncake.json").write_text('{"master_server_address": "127.0.0.1:1", "tenant_id": "one"}')
+    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(path))
+    result = Configuration(json.dumps(connector(STORE)), False, mooncake=(0, 3, 11))
+    assert_one(result.findings, "problem", "needs Mooncake 0.3.12")
+    assert result.pool.tenant_id == "one"
 
 
 def test_the_pools_master_is_tried():
