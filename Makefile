@@ -2,6 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLD_VLLM := .venv/vllm-0.23
 MOONCAKE := mooncake-transfer-engine-non-cuda==0.3.13.post1
+# vllm-ascend's containers have this release. It is in no environment: one run of the tests puts it first on the path.
+# Its build for a CPU exists only for x86-64.
+OLD_MOONCAKE := mooncake-transfer-engine-non-cuda==0.3.11.post1
+HAS_OLD_MOONCAKE := $(filter x86_64,$(shell uname -m))
+OLD_MOONCAKE_FOLDER := .venv/mooncake-0.3.11
+MOONCAKE_TESTS := -k "mooncake or test_pool or stored_format" \
+	tests/unit/store/pool/test_mooncake.py tests/integration/cli/test_pool.py tests/integration/transport \
+	tests/integration/connectors/store/test_pool.py tests/integration/connectors/store/test_stored_format.py
 TEST_TOOLS := hypothesis pytest pytest-timeout
 DEV_TOOLS := $(TEST_TOOLS) import-linter matplotlib mypy ruff vllm-router==0.1.17
 
@@ -13,9 +21,11 @@ define run_tests
 	$(BIN)/pytest -q -m "$(1)" --emulated
 	$(OLD_VLLM)/bin/python -m pytest -q -m "both_vllms and $(1)"
 	$(OLD_VLLM)/bin/python -m pytest -q -m "both_vllms and $(1)" --emulated
+	$(if $(HAS_OLD_MOONCAKE),PYTHONPATH=$(abspath $(OLD_MOONCAKE_FOLDER)) $(BIN)/pytest -q -m "$(1)" $(MOONCAKE_TESTS))
 endef
 
-setup: libraries .venv/.built .venv/.tools .venv/.old-vllm .venv/.acl .venv/.ascend
+setup: libraries .venv/.built .venv/.tools .venv/.old-vllm .venv/.acl .venv/.ascend \
+	$(if $(HAS_OLD_MOONCAKE),.venv/.old-mooncake)
 
 demo: libraries .venv/.built
 	$(BIN)/ascend-kv demo
@@ -53,6 +63,10 @@ $(BIN)/uv:
 
 .venv/.old-vllm: .venv/.vllm
 	$(BIN)/python scripts/install_vllm.py $(OLD_VLLM) 0.23.0 transformers==5.5.4 $(MOONCAKE) $(TEST_TOOLS) --editable .
+	@touch $@
+
+.venv/.old-mooncake: Makefile | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --no-deps --python $(BIN)/python --target $(OLD_MOONCAKE_FOLDER) $(OLD_MOONCAKE)
 	@touch $@
 
 .venv/.built: .venv/.vllm setup.py $(wildcard csrc/*)

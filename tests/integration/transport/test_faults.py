@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.support.store.old_mooncake import not_on_old_mooncake
 from tests.support.transport.movers import CACHE, PATIENCE, SETUPS, PeerProcess, Side, device_for, eventually, shuffled
 from vllm_ascend_kv.transport.staging import SLOTS_PER_PEER
 
@@ -32,6 +33,7 @@ def start_long_reads(side, peer):
     return reads
 
 
+@not_on_old_mooncake("has no deadline over TCP, so a read from a frozen peer ends only when that thaws or dies")
 def test_a_frozen_peer_holds_up_nobody_and_writes_nothing_late(setup, side):
     with PeerProcess(setup, short_timeouts=True) as peer, PeerProcess(setup) as healthy:
         reads = start_long_reads(side, peer)

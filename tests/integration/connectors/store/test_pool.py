@@ -13,6 +13,7 @@ from harness.serving.evidence import fresh_prompt, handoff_config
 from harness.serving.pool import PoolServers, kill
 from harness.serving.processes import wait_until
 from tests.support.connectors.multi import multi_config
+from tests.support.store.old_mooncake import not_on_old_mooncake
 from vllm_ascend_kv.rendezvous.tickets import no_prefill_params
 
 B = 16
@@ -192,6 +193,7 @@ def test_s2_a_damaged_object_is_a_miss(pool, client, writer, reader, damage):
     assert client.get(name) == good
 
 
+@not_on_old_mooncake("has no call that begins a put without ending it")
 def test_s2_a_put_that_never_ended_is_not_visible(pool, client, writer, reader):
     objects = objects_by_block(pool, writer, prompt := fresh_prompt(3 * B + 1))
     assert client.remove(objects[1][0], True) == 0

@@ -11,6 +11,7 @@ import msgspec
 import psutil
 import pytest
 
+from tests.support.store.old_mooncake import not_on_old_mooncake
 from tests.support.transport.movers import CACHE, PATIENCE, PeerProcess, Side, device_for, eventually, shuffled
 from tests.support.transport.remote_memory import in_thread
 from vllm_ascend_kv.control.addresses import join_address, split_address
@@ -88,6 +89,7 @@ def test_a_poll_interval_that_passes_at_once_does_not_stall_the_reader(side, mon
             assert side.read(peer, [Plan.of([0], [0], [8])]).result(PATIENCE) is None
 
 
+@not_on_old_mooncake("keeps no TCP connection between reads")
 def test_connections_to_dead_peers_do_not_pile_up(side):
     def half_closed():
         return sum(each.status == psutil.CONN_CLOSE_WAIT for each in psutil.Process().net_connections())
