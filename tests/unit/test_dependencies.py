@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OURS = {"vllm_ascend_kv", "harness", "benchmarks"}
-PART_OF_CANN = {"llm_datadist"}
+PART_OF_ASCEND = {"llm_datadist", "torch_npu", "vllm_ascend"}  # From the vendor's installation; no extra has them.
 DISTRIBUTIONS = {"zmq": "pyzmq", "mooncake": "mooncake_transfer_engine_npu"}
 
 
@@ -33,7 +33,7 @@ def imported_by(source):
 def undeclared(source, extras=()):
     requirements = [*PROJECT["dependencies"], *(r for name in extras for r in PROJECT["optional-dependencies"][name])]
     packages = {module.partition(".")[0] for module in imported_by(source)}
-    packages -= {*sys.stdlib_module_names, *OURS, *PART_OF_CANN}
+    packages -= {*sys.stdlib_module_names, *OURS, *PART_OF_ASCEND}
     return {name for name in packages if DISTRIBUTIONS.get(name, name.lower()) not in names_of(requirements)}
 
 

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 import typer
 
+from vllm_ascend_kv import cpu_platform
 from vllm_ascend_kv.launch.supervisor import LaunchError, Service, Supervisor
 from vllm_ascend_kv.options.mooncake_json import PoolSettings, split_master
 from vllm_ascend_kv.options.parsing import Size
@@ -102,7 +103,7 @@ def _lending_device(index: int | None, must_lend: bool) -> "Device | None":
 
     Mooncake's NPU build reads no segment over TCP, and the NPUs belong to the engines. So Ascend has no default.
     """
-    from vllm_ascend_kv.memory.device import npu_count, open_device
+    from vllm_ascend_kv.memory.device import Device, npu_count, open_device
     from vllm_ascend_kv.store.pool.ascend import leave_the_engines_port
 
     count = npu_count()
@@ -111,8 +112,9 @@ def _lending_device(index: int | None, must_lend: bool) -> "Device | None":
             raise LaunchError(f"there is no NPU {index}: PyTorch sees {count}")
         leave_the_engines_port(os.environ)
         return open_device(index)
-    if not count and not any(importlib.metadata.distributions(name="mooncake-transfer-engine-npu")):
-        return open_device()
+    is_ascend = count or any(importlib.metadata.distributions(name="mooncake-transfer-engine-npu"))
+    if not is_ascend or os.environ.get(cpu_platform.VARIABLE):
+        return Device()
     if must_lend:
         raise LaunchError(
             "on Ascend, memory is lent through an NPU: pass --device N. Or run only a master, without --size and "
