@@ -1,4 +1,4 @@
-"""Reports how this host's NPUs would connect: HIXL's link mode, and the way to the pool's memory."""
+"""Reports how this host's NPUs would connect: HIXL's link mode and timeout, and the way to the pool's memory."""
 
 from collections.abc import Iterator, Mapping
 
@@ -9,7 +9,7 @@ from vllm_ascend_kv.store.pool import ascend
 from vllm_ascend_kv.transport import hixl
 from vllm_ascend_kv.transport.hixl import Chip, LinkMode, Releases
 
-_MODE, _POOL = "link mode", "pool"
+_MODE, _TIMEOUT, _POOL = "link mode", "link timeout", "pool"
 _NEW_MODE_NEEDS = "CANN {}.{} and driver {}.{}".format(*hixl.HIXL_CS_CANN, *hixl.HIXL_CS_DRIVER)
 
 
@@ -18,13 +18,14 @@ def check_links(
 ) -> Iterator[Finding]:
     """`environment` is the operator's, without the defaults that an engine adds. `pool` is the configured one."""
     yield _check_mode(environment, chip, releases)
+    yield _check_timeout(environment)
     yield from _check_pool(environment, chip, releases, pool)
 
 
 def _check_mode(given: Mapping[str, str], chip: Chip, releases: Releases) -> Finding:
     environment = dict(given)
     try:
-        hixl.set_default_mode(environment, releases)
+        hixl.set_default_mode(environment, releases, chip)
         mode = hixl.link_mode(environment, chip, releases)
     except OptionError as error:
         return Finding("problem", _MODE, str(error), "Correct it, or the engine will not start.")
@@ -42,6 +43,18 @@ def _check_mode(given: Mapping[str, str], chip: Chip, releases: Releases) -> Fin
         remedy = f"Upgrade, or set {hixl.MODE_VARIABLE}='' and name no protocol in {ascend.RESOURCES}."
         return Finding("warning", _MODE, f"{summary} It needs {_NEW_MODE_NEEDS}, which were not found.", remedy)
     return Finding("ok", _MODE, summary)
+
+
+def _check_timeout(environment: Mapping[str, str]) -> Finding:
+    try:
+        given, card = hixl.transfer_timeout_ms(environment) / 1000, hixl.card_timeout_ms(environment) / 1000
+    except OptionError as error:
+        return Finding("problem", _TIMEOUT, str(error), "Correct it, or the engine will not start.")
+    summary = f"A transfer is given {given:.1f} s"
+    if given < card:
+        remedy = "Unset ASCEND_TRANSFER_TIMEOUT. To fail sooner, lower HCCL_RDMA_TIMEOUT, which the model obeys too."
+        return Finding("warning", _TIMEOUT, f"{summary}, but the network card's retries need {card:.1f} s.", remedy)
+    return Finding("ok", _TIMEOUT, f"{summary}, which covers the network card's retries.")
 
 
 def _check_pool(

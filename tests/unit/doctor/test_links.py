@@ -33,6 +33,12 @@ def test_the_link_mode_is_reported(variables, releases, status, text):
     assert (found, text in words) == (status, True), words
 
 
+def test_a_timeout_below_the_cards_retries_is_a_warning():
+    short = {"ASCEND_TRANSFER_TIMEOUT": "10000"}
+    cases = {}, short, short | {"HCCL_RDMA_TIMEOUT": "17"}, {"HCCL_RDMA_TIMEOUT": "soon"}
+    assert [finding("link timeout", each)[0] for each in cases] == ["ok", "warning", "ok", "problem"]
+
+
 @pytest.mark.parametrize(
     ("chip", "variables", "works", "text"),
     [

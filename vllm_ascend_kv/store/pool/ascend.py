@@ -59,13 +59,7 @@ def set_pool_defaults(environment: MutableMapping[str, str], chip: Chip, release
     # Mooncake takes any value for "on", where vllm-ascend takes only 1. And only an A3 has fabric memory.
     if environment.get(FABRIC) != "1" or chip is not Chip.A3:
         environment.pop(FABRIC, None)
-    set_link_default(environment, releases)
-
-
-def set_link_default(environment: MutableMapping[str, str], releases: Releases) -> None:
-    if has_relay_buffers(environment):  # HIXL has them only in its old mode.
-        environment.setdefault(hixl.MODE_VARIABLE, "")
-    hixl.set_default_mode(environment, releases)
+    hixl.set_default_mode(environment, releases, chip)
 
 
 def has_relay_buffers(environment: Mapping[str, str]) -> bool:
