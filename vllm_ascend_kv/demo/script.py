@@ -17,7 +17,7 @@ from vllm_ascend_kv.launch.deployment import Deployment, available_npus, shared_
 from vllm_ascend_kv.launch.supervisor import LaunchError, Service, Supervisor
 
 PROMPT = f"{STORY}\n\n{QUESTION}"
-POOL_SIZE = "512MiB"
+POOL_SIZE = "1GiB"  # An A3's fabric memory comes in whole GiB.
 STORE_OPTIONS = {"host_size": "512MiB", "lookup_seconds": 10, "fetch_seconds": 30}  # Patient, for a busy laptop.
 BLOCK_SIZE = 128
 ENGINE_FLAGS = ("--enforce-eager", "--max-model-len=2048", "--max-num-batched-tokens=2048", "--max-num-seqs=4")

@@ -53,7 +53,7 @@ class Deployment:
 
     def services(self, reserve_port: Callable[[], int]) -> list[Service]:
         """In the order to start them. They stop in reverse, so the proxy drains while the engines still serve."""
-        pool = _pool(self.pool_size, reserve_port()) if self.pool_size else None
+        pool = _pool(self.pool_size, reserve_port(), bool(self.npus)) if self.pool_size else None
         plans = [
             _plan_engine(f"{role}-{index}", role, flags)
             for role, flags_by_engine in (("prefill", self.prefill_flags), ("decode", self.decode_flags))
@@ -103,7 +103,7 @@ class Deployment:
 def available_npus() -> list[str]:
     """The ids of the NPUs to use. Empty if there are none, or if the CPU platform is asked for."""
     if importlib.util.find_spec("vllm") is None:
-        raise LaunchError("vLLM is not installed. Install vllm-ascend-kv[ascend], or vllm-ascend-kv[cpu] to try it.")
+        raise LaunchError("vLLM is not installed. Install vllm-ascend, or vllm-ascend-kv[cpu] to try it.")
     if os.environ.get(cpu_platform.VARIABLE):
         return []
     from vllm_ascend_kv.memory.device import npu_count
@@ -117,8 +117,10 @@ def shared_secret() -> Mapping[str, str]:
     return {SECRET_VARIABLE: os.environ.get(SECRET_VARIABLE) or secrets.token_urlsafe(32)}
 
 
-def _pool(size: str, port: int) -> Service:
-    return Service("pool", [*_ASCEND_KV, "pool", "--port", str(port), "--size", size], port, health_route=None)
+def _pool(size: str, port: int, on_npu: bool) -> Service:
+    """On Ascend it lends through the first NPU, so that its memory outlives a restarted engine."""
+    command = [*_ASCEND_KV, "pool", "--port", str(port), "--size", size, *(["--device", "0"] if on_npu else [])]
+    return Service("pool", command, port, health_route=None)
 
 
 def _plan_engine(name: str, role: str, flags: Sequence[str]) -> _EnginePlan:

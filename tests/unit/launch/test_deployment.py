@@ -60,6 +60,11 @@ def test_a_bad_deployment_is_refused_with_the_cause(up, arguments, message):
     assert result.exit_code != 0 and message in result.output
 
 
+def test_on_ascend_the_pool_lends_through_an_npu():
+    pool, *_ = Deployment("m", [[]], [[]], 80, pool_size="1GiB", npus=["4", "5"]).services(itertools.count(1).__next__)
+    assert pool.command[-2:] == ["--device", "0"]
+
+
 def test_with_a_pool_the_handoff_comes_first_and_the_store_knows_the_master():
     pool, prefill, decode, _ = Deployment("m", [[]], [[]], 80, pool_size="1GiB").services(itertools.count(1).__next__)
     assert pool.command[-5:] == ["pool", "--port", "1", "--size", "1GiB"]
