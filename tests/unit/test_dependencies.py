@@ -33,7 +33,7 @@ def imported_by(source):
 def undeclared(source, extras=()):
     requirements = [*PROJECT["dependencies"], *(r for name in extras for r in PROJECT["optional-dependencies"][name])]
     packages = {module.partition(".")[0] for module in imported_by(source)}
-    packages -= {*sys.stdlib_module_names, *OURS, *PART_OF_ASCEND}
+    packages -= {*sys.stdlib_module_names, *OURS, *PART_OF_ASCEND, "tests"}  # import-linter says who may import those.
     return {name for name in packages if DISTRIBUTIONS.get(name, name.lower()) not in names_of(requirements)}
 
 
