@@ -54,7 +54,9 @@ def cells_of(case, options):
     links = [link for link in LINKS if link.name in options.link]
     return [
         Cell(case, link, Load(requests, cache == "fragmented", pace=options.pace / 1000 * min(requests, 2)))
-        for link, cache, requests in itertools.product(links, options.cache, sorted(options.requests))
+        for link, cache, requests in itertools.product(
+            links, dict.fromkeys(options.cache), sorted(set(options.requests))
+        )
     ]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import statistics
 import sys
 import time
@@ -18,6 +19,7 @@ CHECK = Load(requests=2, fragmented=True, tokens=300, moves_bytes=True)
 CHECK_SECONDS = 120
 ENOUGH_SECONDS = 0.3  # A measure is not repeated once it has taken this long for each repeat asked for.
 FAR_BEHIND = 2.0  # Nor is that of a peer which takes so many times as long as another.
+NO_GAIN = 0.98  # A peer is left out where its time on the link is at least this share of another's whole time.
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Entrant:
     def __init__(self, contender, board, repeats, limit):
         self._contender, self._board, self._repeats, self._limit = contender, board, repeats, limit
         self._deployment = self._link = None
+        self._alone = {}  # Its run for one request, by link and cache.
 
     def measure(self, cells):
         name, broken, too_slow = self._contender.name, None, set()
@@ -79,21 +82,31 @@ class Entrant:
 
     def _measure(self, cell):
         name = self._contender.name
-        cell.whole[name] = self._repeat(dataclasses.replace(cell.load, pace=0.0), cell.link, cell.whole)
-        # A pull begins after the last layer, so their pace makes no difference to it.
-        cell.paced[name] = (
-            self._repeat(cell.load, cell.link, cell.paced) if self._contender.layerwise else cell.whole[name]
-        )
+        self._repeat(cell, dataclasses.replace(cell.load, pace=0.0), cell.whole)
+        if self._contender.layerwise:
+            self._repeat(cell, cell.load, cell.paced)
+        elif name in cell.whole:  # A pull begins after the last layer, so their pace makes no difference to it.
+            cell.paced[name] = cell.whole[name]
+        if cell.load.requests == 1:
+            self._alone[cell.link, cell.load.fragmented] = cell.whole[name]
 
-    def _repeat(self, load, link, others):
-        peers = [run.ms for name, run in others.items() if name != OURS.name]
+    def _repeat(self, cell, load, results):
+        best = min((run.ms for name, run in results.items() if name != OURS.name), default=math.inf)
+        if self._contender is not OURS and self._least_ms(cell, load) > NO_GAIN * best:
+            return
         runs, began = [], time.monotonic()
         while len(runs) < self._repeats:
-            runs.append(self._deployment.run(load, link, self._limit))
-            is_behind = peers and min(run.ms for run in runs) > FAR_BEHIND * min(peers)
+            runs.append(self._deployment.run(load, cell.link, self._limit))
+            is_behind = min(run.ms for run in runs) > FAR_BEHIND * best
             if is_behind or time.monotonic() - began > ENOUGH_SECONDS * self._repeats:
                 break
-        return median(runs)
+        results[self._contender.name] = median(runs)
+
+    def _least_ms(self, cell, load):
+        """What the link alone would take, going by this contender's runs for a single request."""
+        if alone := self._alone.get((cell.link, load.fragmented)):
+            return load.requests * alone.link_ms - 1000 * load.pace * (cell.case.layers - 1)
+        return -math.inf
 
     def close(self):
         if self._deployment:

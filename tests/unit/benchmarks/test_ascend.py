@@ -116,6 +116,13 @@ def test_only_our_engines_start_anew_for_another_link_and_all_are_checked_first(
     assert all(contender.name in each.whole and contender.name in each.paced for each in cells)
 
 
+@pytest.mark.parametrize(("rival_ms", "is_run"), [(70, False), (90, True)])
+def test_a_peer_is_left_out_only_where_the_link_alone_rules_it_out(deployments, rival_ms, is_run):
+    cells = [cell(), cell(requests=16, whole={"rival": run_of(rival_ms)})]
+    measure.Entrant(PEERS[0], None, repeats=1, limit=10).measure(cells)
+    assert (PEERS[0].name in cells[1].whole) == is_run
+
+
 def test_a_contender_that_moves_wrong_bytes_is_not_timed(deployments):
     deployments.wrong, cells = True, [cell(), cell(requests=16)]
     measure.Entrant(OURS, None, repeats=1, limit=10).measure(cells)
