@@ -1,6 +1,7 @@
 """The thread that waits for a worker's device to finish layers, so that the model thread never has to."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,6 +13,10 @@ from vllm_ascend_kv.threads import ErrorLatch
 # Waking the thread would be most of a layer hook's cost, so during a step it polls at this interval instead.
 # Layers that finish within one interval are announced together.
 COLLECT_SECONDS = 0.01
+# Each announcement costs both engines about a millisecond of CPU. So fast layers are held back for up to this long,
+# and ever fewer towards the end of the step, when their transfer could no longer hide behind the remaining layers.
+HOLD_SECONDS = 0.025
+REMAINING_LAYERS_PER_HELD = 4
 
 
 class _Call(NamedTuple):
@@ -36,10 +41,14 @@ class LayerWatcher:
     `call` run on the watcher's own thread, and their exceptions are kept in its `ErrorLatch`.
     """
 
-    def __init__(self, device: Device, announce: Callable[[list[PrefillChunk], list[int]], None]) -> None:
+    def __init__(
+        self, device: Device, num_layers: int, announce: Callable[[list[PrefillChunk], list[int]], None]
+    ) -> None:
         self.errors = ErrorLatch()
         self._device = device
+        self._num_layers = num_layers
         self._announce = announce
+        self._announced_at = 0.0
         self._jobs: deque[_Call | _Layers] = deque()
         self._chunks: list[PrefillChunk] = []
         self._wake = threading.Event()
@@ -89,8 +98,19 @@ class LayerWatcher:
         # Later layers of the same step that have finished too join this announcement.
         layers = set(job.layers)
         while self._jobs and isinstance(later := self._jobs[0], _Layers):
-            if later.chunks is not job.chunks or not later.event.query():
+            if later.chunks is not job.chunks:
                 break
+            if not later.event.query():
+                if not self._may_hold(layers):
+                    break
+                later.event.synchronize()
             layers.update(later.layers)
             self._jobs.popleft()
+        self._announced_at = time.monotonic()
         self._announce(job.chunks, sorted(layers))
+
+    def _may_hold(self, layers: set[int]) -> bool:
+        """Whether these finished layers may wait for the next one."""
+        remaining = self._num_layers - 1 - max(layers, default=0)
+        is_soon = time.monotonic() < self._announced_at + HOLD_SECONDS
+        return is_soon and len(layers) * REMAINING_LAYERS_PER_HELD <= remaining

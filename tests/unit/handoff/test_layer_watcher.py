@@ -30,7 +30,7 @@ class SlowDevice:
 @pytest.fixture
 def rig():
     device, done = SlowDevice(), queue.Queue()
-    watcher = LayerWatcher(device, lambda chunks, layers: done.put((*chunks, layers)))
+    watcher = LayerWatcher(device, 4, lambda chunks, layers: done.put((*chunks, layers)))
     yield device, watcher, done
     device.finish(len(device.events))
     watcher.close()
@@ -46,6 +46,23 @@ def test_finished_layers_are_announced_together_and_unfinished_ones_wait(rig):
     assert done.empty()
     device.finish(4)
     assert done.get(timeout=PATIENCE) == ("a", [2])
+
+
+@pytest.mark.parametrize(("hold_seconds", "sizes"), [(0, [1] * 16), (1e9, [4, 3, 2, 2, 2, 1, 1, 1])])
+def test_fast_layers_are_announced_in_groups_that_shrink_towards_the_end(monkeypatch, hold_seconds, sizes):
+    monkeypatch.setattr("vllm_ascend_kv.handoff.layer_watcher.HOLD_SECONDS", hold_seconds)
+    device, queued, announced = SlowDevice(), threading.Event(), []
+    device.record_event = lambda: SimpleNamespace(synchronize=lambda: queued.wait(PATIENCE), query=lambda: False)
+    watcher = LayerWatcher(device, 16, lambda _, layers: announced.append(layers))
+    watcher.expect(["a"])
+    for layer in range(16):
+        watcher.computed([layer])
+    watcher.call((ended := threading.Event()).set, after_device=False)
+    queued.set()
+    assert ended.wait(PATIENCE)
+    watcher.close()
+    assert [layer for layers in announced for layer in layers] == list(range(16))
+    assert list(map(len, announced)) == sizes
 
 
 def test_steps_and_calls_keep_their_order_even_after_one_fails(rig):

@@ -91,7 +91,7 @@ class HandoffWorker:
         self._completions_lock = threading.Condition()
         self._unreported_loads: set[str] = set()
         self._idle = False
-        self._layer_watcher = LayerWatcher(cache.device, self._announce)
+        self._layer_watcher = LayerWatcher(cache.device, len(cache.layout.layers), self._announce)
         self._channel.start(self._receive, self._tick)
         if self._trace_file:
             open(self._trace_file, "a").close()
