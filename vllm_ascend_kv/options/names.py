@@ -24,6 +24,7 @@ class ConnectorName:
     owner: Literal["this package", "vllm-ascend", "vLLM"] = "vllm-ascend"  # Who registers the name with vLLM.
     needs_module_path: bool = False  # The name selects ours only together with a `kv_connector_module_path`.
     obeys_use_layerwise: bool = False  # The option `use_layerwise` chooses between pull and layerwise.
+    asks_for_hnd: bool = False  # As vllm-ascend's connector of that name does, for any cache but MLA's.
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -31,7 +32,7 @@ def _offload(defaults: Mapping[str, Any], **fields: Any) -> ConnectorName:
     return ConnectorName(STORE, old_options.OFFLOAD, defaults=defaults, **fields)
 
 
-_V2 = ConnectorName(PULL, old_options.HANDOFF, obeys_use_layerwise=True)
+_V2 = ConnectorName(PULL, old_options.HANDOFF, obeys_use_layerwise=True, asks_for_hnd=True)
 _RECOMPUTE = {"cpu_bytes_to_use": "8GiB", "enable_offload_prefix_caching": False}
 _PREEMPT = {"offload_host_memory_ratio": 1, "enable_offload_prefix_caching": False}
 _SIMPLE = {"cpu_bytes_to_use": "8GiB"}
@@ -45,10 +46,10 @@ NAMES = {
         PULL, old_options.HANDOFF, "this package", defaults={"transport": "datadist"}
     ),
     "MooncakeLayerwiseConnector": ConnectorName(LAYERWISE, old_options.HANDOFF),
-    "MooncakePushConnector": ConnectorName(LAYERWISE, old_options.HANDOFF),
+    "MooncakePushConnector": ConnectorName(LAYERWISE, old_options.HANDOFF, asks_for_hnd=True),
     "MooncakeConnectorV1": ConnectorName(PULL, old_options.HANDOFF),
     "MooncakeHybridConnector": ConnectorName(PULL, old_options.HANDOFF),
-    "MooncakePullConnector": ConnectorName(PULL, old_options.HANDOFF),
+    "MooncakePullConnector": ConnectorName(PULL, old_options.HANDOFF, asks_for_hnd=True),
     "MooncakeConnectorV2": _V2,
     "MooncakeSFACompatibleConnector": _V2,
     # Alone, this name is vLLM's connector for GPUs. With a module path into vllm-ascend it means MooncakeConnectorV1.

@@ -1,5 +1,7 @@
 """Engines under the old names, where a name means more than an alias. The fake model checks every value."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from harness.rig.engine import RigEngine, expected_output, run
@@ -7,6 +9,7 @@ from harness.rig.handoffs import assert_hands_off
 from harness.rig.stores import serve, settle, store_engine
 from harness.serving.evidence import fresh_prompt, handoff_config
 from harness.serving.pool import PoolServers
+from vllm_ascend_kv.connectors.handoff import AscendKVPullConnector
 from vllm_ascend_kv.connectors.handoff.worker import HandoffWorker
 from vllm_ascend_kv.memory.layout import Unsupported
 
@@ -27,6 +30,17 @@ def test_v2_watches_layers_only_with_use_layerwise(use_layerwise, monkeypatch):
     with RigEngine(next(configs)) as p, RigEngine(next(configs)) as d:
         assert_hands_off(p, d, fresh_prompt(5 * B))
     assert modes == [use_layerwise] * 2
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("name", "layout"), [("MooncakeConnectorV2", "HND"), ("MooncakeConnectorV1", None)])
+def test_a_name_asks_for_the_layout_that_vllm_ascends_connector_does(name, layout):
+    def required(use_mla):
+        config = SimpleNamespace(kv_transfer_config=SimpleNamespace(kv_connector=name))
+        config.model_config = SimpleNamespace(use_mla=use_mla)
+        return AscendKVPullConnector.get_required_kvcache_layout(config)
+
+    assert (required(use_mla=False), required(use_mla=True)) == (layout, None)
 
 
 @pytest.mark.parametrize(

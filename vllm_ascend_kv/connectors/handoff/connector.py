@@ -7,6 +7,7 @@ import json
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.platforms import current_platform
 
 from vllm_ascend_kv.connectors import engine
 from vllm_ascend_kv.connectors.admission import decode_only
@@ -17,6 +18,7 @@ from vllm_ascend_kv.connectors.identity.fingerprint import expects_weight_update
 from vllm_ascend_kv.engine_info import CHANGING_WEIGHTS, EngineInfo
 from vllm_ascend_kv.memory.layout import Unsupported
 from vllm_ascend_kv.options.connectors import handoff_options
+from vllm_ascend_kv.options.names import NAMES
 from vllm_ascend_kv.options.parsing import OptionError, log_once
 
 if TYPE_CHECKING:
@@ -47,6 +49,13 @@ class AscendKVLayerwiseConnector(BaseConnector):
                 log_once("kv_port is no longer needed: free ports are chosen. The option 'ports' sets their range.")
             admission = self._join_admission(engine.supported_groups(vllm_config, kv_cache_config))
             self._scheduler = HandoffScheduler(vllm_config, kv_cache_config, admission, self._options, self._recorder)
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """Keep the layout that the replaced connector chose. Another package's store may hold KV in it."""
+        name, model = NAMES.get(vllm_config.kv_transfer_config.kv_connector), vllm_config.model_config
+        is_wanted = name and name.asks_for_hnd and model is not None and not model.use_mla
+        return "HND" if is_wanted and current_platform.device_type == "npu" else None
 
     @classmethod
     def _describe_engine(cls, vllm_config: VllmConfig) -> EngineInfo:
