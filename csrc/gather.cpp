@@ -86,7 +86,9 @@ void take_gathers(Plan& plan, const std::vector<Region>& allocations, std::vecto
   std::map<std::pair<size_t, size_t>, Entries> by_allocations;
   for (const Entry& entry : plan.entries) {
     const auto from = source.allocation(entry.first, allocations), to = target.allocation(entry.first, allocations);
-    (entry.from_device && entry.to_device && from && to ? by_allocations[{*from, *to}] : left).push_back(entry);
+    // Within one allocation the two matrices could overlap, which PyTorch refuses.
+    const bool can_gather = entry.from_device && entry.to_device && from && to && from != to;
+    (can_gather ? by_allocations[{*from, *to}] : left).push_back(entry);
   }
   for (const auto& [pair, entries] : by_allocations) {
     const int64_t row = longest_row(entries, plan.repeats);

@@ -40,6 +40,15 @@ class Gatherer:
 
     def run(self, gathers: Sequence[tuple["Matrix", "Matrix", int]]) -> None:
         """Return when the bytes have landed."""
+        try:
+            self._run(gathers)
+        except Exception:
+            with self._lock:  # An upload may have failed, and left rubbish under a pattern.
+                self._indices.clear()
+                self._cached_rows = 0
+            raise
+
+    def _run(self, gathers: Sequence[tuple["Matrix", "Matrix", int]]) -> None:
         # A cache that was allocated in inference mode can only be written in it.
         with torch.inference_mode(), self._npu.side_stream():
             indices = self._indices_for({side[3] for gather in gathers for side in gather[:2] if side[3]})

@@ -16,6 +16,8 @@ from vllm_ascend_kv.control.messages import Message, Number, Text
 from vllm_ascend_kv.memory.layout import Address, Count
 from vllm_ascend_kv.memory.plan import Plan, Repeat
 
+MAX_CHUNK_RUNS = 1 << 20  # With its repeats. The copier gathers no more at once.
+SHORTEST_TILE_BYTES = 32  # Of an NZ cache.
 MAX_CHUNK_ENTRIES = 1 << 14
 
 _Column = Annotated[bytes, msgspec.Meta(max_length=8 * MAX_CHUNK_ENTRIES)]
@@ -70,6 +72,8 @@ class Fetch(Message, frozen=True):
             raise ValueError(f"lengths from {shortest} to {longest} are not valid")
         if longest > limit or int(length.sum()) * prod(count for count, _ in self.repeats) > limit:
             raise ValueError(f"the runs do not fit a slot of {limit} bytes")
+        if len(source) * prod(count for count, _ in self.repeats) > max(MAX_CHUNK_RUNS, limit // SHORTEST_TILE_BYTES):
+            raise ValueError("the runs are too many for one chunk")
         return Plan(source, source, length, tuple(Repeat(count, stride, stride) for count, stride in self.repeats))
 
 

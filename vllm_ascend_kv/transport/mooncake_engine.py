@@ -3,7 +3,6 @@
 It speaks TCP on a CPU, and Mooncake's `ascend` protocol on an NPU.
 """
 
-import math
 import os
 import secrets
 import threading
@@ -18,7 +17,7 @@ from vllm_ascend_kv.transport import hixl
 
 MAX_ASCEND_REGIONS = 256
 MAX_REMEMBERED_PEERS = 4096
-ASCEND_ATTEMPTS = 2  # How often Mooncake tries a transfer. Each attempt may connect and then transfer.
+ENDLESS_WAIT_SECONDS = 86400
 
 _DEFAULTS = {
     # If this queue overflows, reads from that peer can block for good.
@@ -41,9 +40,6 @@ def prepare_environment() -> None:
         os.environ.setdefault(name, value)
     transfer_ms = hixl.transfer_timeout_ms(os.environ)
     os.environ["ASCEND_TRANSFER_TIMEOUT"] = str(transfer_ms)  # The user's, unless that is unset or empty.
-    # This ends only the wait for a transfer, so it should outlast the attempts.
-    wait_seconds = max(180, math.ceil(ASCEND_ATTEMPTS * 2 * transfer_ms / 1000) + 30)
-    os.environ.setdefault("MC_TRANSFER_TIMEOUT", str(wait_seconds))
 
 
 class MooncakeEngine:
@@ -63,6 +59,8 @@ class MooncakeEngine:
             hixl.set_default_mode(os.environ, releases, self.chip)
             self.mode = hixl.link_mode(os.environ, self.chip, releases)
             hixl.log_mode("Mooncake", self.mode, self.chip, releases)
+            # This timeout cancels nothing. A read that it ended could still be queued, and write to reused blocks.
+            os.environ["MC_TRANSFER_TIMEOUT"] = str(ENDLESS_WAIT_SECONDS)
         # Otherwise Mooncake picks any RDMA card, where we cannot tell when a failed read has stopped writing.
         if self.protocol == "tcp":
             os.environ.setdefault("MC_FORCE_TCP", "1")

@@ -16,6 +16,7 @@ from vllm_ascend_kv.threads import DaemonExecutor
 from vllm_ascend_kv.transport.base import Link, Poll, ReadError, Transport, WorkerResources
 from vllm_ascend_kv.transport.messages import (
     MAX_CHUNK_ENTRIES,
+    MAX_CHUNK_RUNS,
     Endpoint,
     Fetch,
     Free,
@@ -290,6 +291,7 @@ class PeerReader:
     def _chunk_bytes(self, plan: Plan) -> int:
         """Large chunks cost least, but a lone read needs several, so that one is packed while another moves."""
         wanted = plan.nbytes if len(self._reads) > 1 else max(plan.nbytes // SLOTS_PER_PEER, MIN_CHUNK_BYTES)
+        wanted = min(wanted, MAX_CHUNK_RUNS * int(plan.length[0])) if plan.repeats else wanted
         return min(wanted, self._staging.slot_bytes, self.peer.slot_bytes)
 
     def _start_pieces(self) -> None:

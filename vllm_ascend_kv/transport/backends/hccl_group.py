@@ -21,7 +21,7 @@ MAX_KEYS = 8
 
 _HCCL_BUFFER_MB = 16  # HCCL's default is 200.
 _HCCL_GRACE_SECONDS = 2  # HCCL's own timeout comes this much after ours, since it counts as a fault of the device.
-_ROOT_INFO = "root_info"
+_ROOT_INFO, _READY = "root_info", "ready"
 
 
 class PairGroup(ABC):
@@ -85,30 +85,34 @@ class _GlooGroup(PairGroup):
 
 
 class _HcclGroup(PairGroup):
-    """An HCCL communicator, whose only key is the sender's root info.
+    """An HCCL communicator, made from the sender's root info.
 
+    Joining cannot be interrupted, so the sender begins only when the receiver says that it is ready to.
     It avoids torch-npu's process group, which would share the model's context, launch queue and streams.
     """
 
     def __init__(self, communicator: "Communicator", rank: int) -> None:
         self._communicator, self._rank = communicator, rank
-        self._root_info = b""
+        self._ours: dict[str, bytes] = {}
+        self._theirs: dict[str, bytes] = {}
         self._learnt = threading.Event()
 
     def our_keys(self) -> dict[str, bytes]:
-        return {_ROOT_INFO: self._root_info} if self._rank == SENDER and self._root_info else {}
+        return self._ours
 
     def learn(self, keys: dict[str, bytes]) -> None:
-        if self._rank == RECEIVER and _ROOT_INFO in keys:
-            self._root_info = keys[_ROOT_INFO]
+        if (_READY if self._rank == SENDER else _ROOT_INFO) in keys:
+            self._theirs = keys
             self._learnt.set()
 
     def open(self) -> None:
+        if self._rank == RECEIVER:
+            self._ours = {_READY: b""}
+        if not self._learnt.wait(TIMEOUT_SECONDS):
+            raise TimeoutError("the peer did not begin to set up HCCL")
         if self._rank == SENDER:
-            self._root_info = self._communicator.make_root_info()
-        elif not self._learnt.wait(TIMEOUT_SECONDS):
-            raise TimeoutError("the peer sent no root info for HCCL")
-        self._communicator.join(self._root_info)
+            self._ours = {_ROOT_INFO: self._communicator.make_root_info()}
+        self._communicator.join((self._ours if self._rank == SENDER else self._theirs)[_ROOT_INFO])
 
     def move(self, tensor: torch.Tensor) -> None:
         self._communicator.move(tensor.data_ptr(), tensor.nbytes)

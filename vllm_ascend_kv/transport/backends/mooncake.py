@@ -18,39 +18,21 @@ from vllm_ascend_kv.memory.cutting import RunBatch, cut, split_entries
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.transport.base import BlockingLink, Link, Poll, ReadError, Transport, WorkerResources
-from vllm_ascend_kv.transport.hixl import Chip, LinkMode, card_timeout_ms, mode_conflict, transfer_timeout_ms
+from vllm_ascend_kv.transport.hixl import Chip, LinkMode, card_timeout_ms, mode_conflict
 from vllm_ascend_kv.transport.messages import Endpoint
-from vllm_ascend_kv.transport.mooncake_engine import ASCEND_ATTEMPTS, shared_engine
+from vllm_ascend_kv.transport.mooncake_engine import shared_engine
 
 if TYPE_CHECKING:
     from mooncake.engine import TransferEngine
 
 _DETAILS = struct.Struct("<8sQ")  # `Endpoint.details`: the engine's boot id, and an address that peers may read.
 _SINK = np.empty(1, np.uint8)  # The target of reads whose bytes do not matter.
-HANDSHAKE_SECONDS = 60.0  # Mooncake's fixed limit for asking a peer to describe itself.
 
 
 def _setting(name: str, default: int) -> int:
     """One of Mooncake's numeric variables, or `default` unless it is a positive integer."""
     value = os.environ.get(name, "")
     return int(value) if value.isdecimal() and int(value) else default
-
-
-def _seconds_until_quiet(elapsed: float) -> float:
-    """How long a read on Ascend that failed after `elapsed` seconds may still write to its targets.
-
-    Mooncake does not tell when the network card has stopped, so the card's retries are waited out after Mooncake's last
-    attempt, however short the transfer's own timeout is.
-    """
-    card = card_timeout_ms(os.environ) / 1000
-    if elapsed < max(5, _setting("MC_TRANSFER_TIMEOUT", 30)):
-        return card
-    # MC_TRANSFER_TIMEOUT has ended only Mooncake's wait, and its attempts may still be running. Between them lie a
-    # disconnect and a handshake. With ASCEND_AUTO_CONNECT, connects and disconnects have the transfer's timeout.
-    transfer = transfer_timeout_ms(os.environ) / 1000
-    connect = max(transfer, _setting("ASCEND_CONNECT_TIMEOUT", 10_000) / 1000)
-    attempts = ASCEND_ATTEMPTS * (connect + transfer) + transfer + HANDSHAKE_SECONDS
-    return card + max(0.0, attempts - elapsed)
 
 
 class _IdlePeer(NamedTuple):
@@ -173,9 +155,9 @@ class _AscendLink(BlockingLink):
         return map(RunBatch.of, cut(plan, self.BATCH_BYTES, self.BATCH_RUNS))
 
     def read(self, batch: RunBatch) -> None:
-        started = time.monotonic()
         if status := self._raw.batch_transfer_sync_read(self._name, batch.targets, batch.sources, batch.lengths):
-            time.sleep(_seconds_until_quiet(time.monotonic() - started))
+            # Mooncake's attempts have ended, but it does not tell when the network card's retries have.
+            time.sleep(card_timeout_ms(os.environ) / 1000)
             raise ConnectionError(f"Mooncake's status was {status}")
 
 

@@ -71,8 +71,11 @@ def test_a_peer_that_sends_no_mode_is_read(setup):
 def test_a_transfer_outlasts_the_cards_retries_unless_the_operator_says_otherwise(setup, environment, seconds):
     with device_for(setup, environment=environment) as device, Side(setup, device):
         assert library(setup, device).timeout == seconds
-        if setup == MOONCAKE:
-            assert library(setup, device).wait_seconds == 180
+
+
+def test_mooncakes_own_wait_never_ends_a_read_that_may_still_be_queued():
+    with device_for(MOONCAKE, environment={"MC_TRANSFER_TIMEOUT": "5"}) as device, Side(MOONCAKE, device):
+        assert library(MOONCAKE, device).wait_seconds == 86400
 
 
 def test_a_short_transfer_timeout_does_not_shorten_the_wait_for_late_bytes(setup, monkeypatch):

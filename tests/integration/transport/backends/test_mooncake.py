@@ -17,7 +17,6 @@ from tests.support.transport.remote_memory import in_thread
 from vllm_ascend_kv.control.addresses import join_address, split_address
 from vllm_ascend_kv.memory.plan import Plan, Region
 from vllm_ascend_kv.transport import hixl, mooncake_engine, reader
-from vllm_ascend_kv.transport.backends import mooncake
 
 TCP, ASCEND, MIB = "mooncake/cpu", "mooncake/stand-in", 1 << 20
 
@@ -176,10 +175,3 @@ def test_a_dozen_connects_to_silent_peers_hold_up_no_other_read(mode):
             assert side.read(healthy, plans).result(PATIENCE) is None
             assert not any(read.done() for read in stuck)
         assert {read.result(PATIENCE) for read in stuck} == {-1}
-
-
-@pytest.mark.parametrize(("elapsed", "quiet_at"), [(0, 37.36), (179, 216.36), (180, 284.16)])
-def test_attempts_that_outlive_mooncakes_wait_are_waited_for(elapsed, quiet_at, monkeypatch):
-    monkeypatch.setattr(os, "environ", {})
-    mooncake_engine.prepare_environment()
-    assert elapsed + mooncake._seconds_until_quiet(elapsed) == pytest.approx(quiet_at)
