@@ -69,13 +69,10 @@ def test_a_peer_that_sends_no_mode_is_read(setup):
     [({}, 37.36), ({"HCCL_RDMA_TIMEOUT": "17"}, 7.295), ({"ASCEND_TRANSFER_TIMEOUT": "900"}, 0.9)],
 )
 def test_a_transfer_outlasts_the_cards_retries_unless_the_operator_says_otherwise(setup, environment, seconds):
-    with device_for(setup, environment=environment) as device, Side(setup, device):
+    with device_for(setup, environment=environment | {"MC_TRANSFER_TIMEOUT": "5"}) as device, Side(setup, device):
         assert library(setup, device).timeout == seconds
-
-
-def test_mooncakes_own_wait_never_ends_a_read_that_may_still_be_queued():
-    with device_for(MOONCAKE, environment={"MC_TRANSFER_TIMEOUT": "5"}) as device, Side(MOONCAKE, device):
-        assert library(MOONCAKE, device).wait_seconds == 86400
+        if setup == MOONCAKE:  # Its own wait must never end a read that may still be queued.
+            assert library(setup, device).wait_seconds == 86400
 
 
 def test_a_short_transfer_timeout_does_not_shorten_the_wait_for_late_bytes(setup, monkeypatch):
