@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, Queue
@@ -34,6 +34,7 @@ logger = logging.getLogger("vllm.ascend_kv")
 
 REPEAT_SECONDS = 0.25
 CONNECT_SECONDS = 20.0
+LAST_CONNECT_SECONDS = 3.0
 MIN_CHUNK_BYTES = 2 << 20
 MIN_POLL_SECONDS, MAX_POLL_SECONDS = 100e-6, 5e-3
 
@@ -149,6 +150,8 @@ class PeerReader:
                 self.stop(error if isinstance(error, ReadError) else ReadError("transport", repr(error)))
         if self._connecting is not None:
             self._connecting.add_done_callback(_close_link)
+            if self._transport.closing:  # A connect should not go on using a transport that is about to close.
+                wait([self._connecting], LAST_CONNECT_SECONDS)
 
     @property
     def has_posted_calls(self) -> bool:

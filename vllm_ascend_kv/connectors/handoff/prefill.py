@@ -119,7 +119,7 @@ class PrefillSide:
             # After a failure D may have our address all the same, so claims that have come are kept.
             expect(outcome.claims if isinstance(outcome, Pairing) else 0)
 
-        self._context.callbacks.register(url, "prefill", self._context.ticket(offer.key), paired, pending=expect)
+        self._context.callbacks.register(url, "prefill", self._context.ticket(offer.key), paired, expect)
 
     def give_up_outdated(self) -> None:
         """End the offers whose remaining tokens would be computed with another adapter than their digest names."""

@@ -101,11 +101,12 @@ class _TcpLink(Link):
         self.window = min(_setting("MC_TCP_LANES_PER_PEER", 4), 16)
         # Mooncake connects lanes one by one, and only while runs queue for them. The lanes that it has drain the
         # queue meanwhile, so the burst grows with the square of their number.
-        burst = 2 * self.window**2
-        polls = [self.start(RunBatch([readable], [_SINK.ctypes.data], [1])) for _ in range(burst)]
-        for poll in polls:
-            while not poll():
-                time.sleep(0.001)
+        # One read goes ahead, because each that the peer refuses costs a lane a second's pause.
+        for burst in (1, 2 * self.window**2):
+            polls = [self.start(RunBatch([readable], [_SINK.ctypes.data], [1])) for _ in range(burst)]
+            for poll in polls:
+                while not poll():
+                    time.sleep(0.001)
 
     def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
         shortest = self.DIRECT_BYTES if len(plan) > self.window else 0  # A few runs are not worth staging.
