@@ -144,7 +144,7 @@ def test_blocks_that_vllm_evicts_during_a_fetch_are_fetched_too(pool, writer):
         serve(engine, prompt[: 2 * B + 1])
         store_scheduler(engine)._tier.index.clear()
         request = engine.submit(prompt, max_tokens=1)
-        run(engine, until=lambda: store_scheduler(engine).has_work)
+        run(engine, until=lambda: len(store_scheduler(engine)._tier.index))
         assert engine.scheduler.reset_prefix_cache()
         settle(engine)
         assert engine.computed_tokens[request.request_id] == 1
