@@ -17,6 +17,8 @@ COLLECT_SECONDS = 0.01
 # and ever fewer towards the end of the step, when their transfer could no longer hide behind the remaining layers.
 HOLD_SECONDS = 0.025
 REMAINING_LAYERS_PER_HELD = 4
+# This many tokens, summed over layers, keep a fast link busy for longer than that millisecond. They never wait.
+HOLD_TOKENS = 32768
 
 
 class _Call(NamedTuple):
@@ -32,6 +34,7 @@ class _Layers(NamedTuple):
     event: Event
     chunks: list[PrefillChunk]
     layers: Sequence[int]
+    tokens: int  # What each layer holds, for all the chunks.
 
 
 class LayerWatcher:
@@ -51,6 +54,7 @@ class LayerWatcher:
         self._announced_at = 0.0
         self._jobs: deque[_Call | _Layers] = deque()
         self._chunks: list[PrefillChunk] = []
+        self._tokens = 0  # In `_chunks`.
         self._wake = threading.Event()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="kv-layers", daemon=True)
@@ -64,13 +68,16 @@ class LayerWatcher:
     def expect(self, chunks: list[PrefillChunk]) -> None:
         """Set the prefill chunks of the step that begins. An empty list ends the step."""
         before, self._chunks = self._chunks, chunks
+        self._tokens = sum(chunk.table.tokens for chunk in chunks)
         if before or chunks:
             self._wake.set()
 
     def computed(self, layers: Sequence[int]) -> None:
         """The model thread has launched these layers. They are announced when the device has finished them."""
         if self._chunks:
-            self._jobs.append(_Layers(self._device.record_event(), self._chunks, layers))
+            self._jobs.append(_Layers(self._device.record_event(), self._chunks, layers, self._tokens))
+            if self._tokens >= HOLD_TOKENS:
+                self._wake.set()
 
     def close(self) -> None:
         self._closed = True
@@ -101,7 +108,7 @@ class LayerWatcher:
             if later.chunks is not job.chunks:
                 break
             if not later.event.query():
-                if not self._may_hold(layers):
+                if not self._may_hold(layers, job.tokens):
                     break
                 later.event.synchronize()
             layers.update(later.layers)
@@ -109,8 +116,8 @@ class LayerWatcher:
         self._announced_at = time.monotonic()
         self._announce(job.chunks, sorted(layers))
 
-    def _may_hold(self, layers: set[int]) -> bool:
+    def _may_hold(self, layers: set[int], tokens: int) -> bool:
         """Whether these finished layers may wait for the next one."""
         remaining = self._num_layers - 1 - max(layers, default=0)
         is_soon = time.monotonic() < self._announced_at + HOLD_SECONDS
-        return is_soon and len(layers) * REMAINING_LAYERS_PER_HELD <= remaining
+        return is_soon and len(layers) * tokens < HOLD_TOKENS and len(layers) * REMAINING_LAYERS_PER_HELD <= remaining

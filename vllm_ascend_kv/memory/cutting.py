@@ -20,6 +20,10 @@ class RunBatch(NamedTuple):
     def of(cls, plan: Plan) -> "RunBatch":
         return cls(plan.source.tolist(), plan.target.tolist(), plan.length.tolist())
 
+    def extend(self, other: "RunBatch") -> None:
+        for ours, theirs in zip(self, other, strict=True):
+            ours.extend(theirs)
+
 
 def joined(plans: Sequence[Plan]) -> list[Plan]:
     """The same runs in as few plans as can hold them, without the empty ones."""

@@ -136,7 +136,7 @@ class PeerReader:
         self._fetching = 0  # Chunks that have started and have not landed in a slot of ours.
         self._packed: deque[_StagedChunk] = deque()  # Ready on the peer, and waiting for a slot of ours.
         self._slot_batches: deque[tuple[RunBatch, _StagedChunk]] = deque()  # Waiting for room on the link.
-        self._transfers: deque[tuple[Poll, PendingRead | _StagedChunk]] = deque()
+        self._transfers: deque[tuple[Poll, list[PendingRead] | _StagedChunk]] = deque()
         self._unanswered_rounds = 0
         self._repeat_seconds = min(REPEAT_SECONDS, worker.options.lease_seconds / 4)
         self._next_round = self._progressed = time.monotonic()
@@ -304,26 +304,40 @@ class PeerReader:
         while True:
             if self._slot_batches and len(self._transfers) < link.window:
                 self._start(link, *self._slot_batches.popleft())
-                continue
-            if self._packed and len(self._transfers) < link.window and (slot := self._take_slot()):
+            elif self._packed and len(self._transfers) < link.window and (slot := self._take_slot()):
                 self._queue_transfers(link, self._packed.popleft(), slot)
-                continue
-            if self._awaiting_fetch and self._fetching < SLOTS_PER_PEER:
+            elif self._awaiting_fetch and self._fetching < SLOTS_PER_PEER:
                 read = self._awaiting_fetch.popleft()
                 self._start_chunk(link, read)
+                self._await_next_turn(read)
             elif self._awaiting_turn and len(self._transfers) < link.window:
-                read = self._awaiting_turn.popleft()
-                if read.next_piece is None and not self._cut_next_piece(read):
-                    continue
-                if not isinstance(read.next_piece, RunBatch):  # A `Plan` goes through staging.
-                    self._awaiting_fetch.append(read)
-                    continue
-                read.direct_transfers += 1
-                self._start(link, read.next_piece, read)
+                self._take_turns(link)
             else:
                 return
-            if self._cut_next_piece(read):
-                self._awaiting_turn.append(read)
+
+    def _take_turns(self, link: Link) -> None:
+        """Give waiting reads a turn each until their batches fill a transfer, and start it."""
+        batch, reads, nbytes = RunBatch([], [], []), [], 0
+        while self._awaiting_turn and nbytes <= link.join_bytes:
+            read = self._awaiting_turn.popleft()
+            if read.next_piece is None and not self._cut_next_piece(read):
+                continue
+            if isinstance(read.next_piece, RunBatch):
+                reads.append(read)
+                batch.extend(read.next_piece)
+                nbytes += sum(read.next_piece.lengths)
+            else:  # A `Plan` goes through staging.
+                self._awaiting_fetch.append(read)
+        if reads:
+            self._start(link, batch, reads)
+        for read in reads:
+            read.direct_transfers += 1
+        for read in reads:
+            self._await_next_turn(read)
+
+    def _await_next_turn(self, read: PendingRead) -> None:
+        if self._cut_next_piece(read):
+            self._awaiting_turn.append(read)
 
     def _take_slot(self) -> int | None:
         return self._staging.incoming.take(self.peer.control)
@@ -338,7 +352,7 @@ class PeerReader:
         self._report_if_ended(read)
         return read.next_piece is not None
 
-    def _start(self, link: Link, batch: RunBatch, owner: PendingRead | _StagedChunk) -> None:
+    def _start(self, link: Link, batch: RunBatch, owner: list[PendingRead] | _StagedChunk) -> None:
         self._progressed = time.monotonic()
         try:
             poll = link.start(batch)
@@ -378,11 +392,12 @@ class PeerReader:
             self.stop(ReadError("transport", f"reading from {self.peer.address} failed: {error}"))
         self._transfers.popleft()
         self._progressed = time.monotonic()
-        if isinstance(owner, PendingRead):
-            owner.direct_transfers -= 1
-            self._report_if_ended(owner)
-        else:
+        if isinstance(owner, _StagedChunk):
             self._slot_transfer_ended(owner)
+        else:
+            for read in owner:
+                read.direct_transfers -= 1
+                self._report_if_ended(read)
         return True
 
     def _slot_transfer_ended(self, chunk: _StagedChunk) -> None:

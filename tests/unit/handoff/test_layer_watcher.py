@@ -4,9 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_ascend_kv.handoff.layer_watcher import LayerWatcher
+from vllm_ascend_kv.handoff.announcer import PrefillChunk
+from vllm_ascend_kv.handoff.layer_watcher import HOLD_TOKENS, LayerWatcher
+from vllm_ascend_kv.handoff.messages import BlockTable
 
 PATIENCE = 30
+
+
+def chunk(offer, tokens=1):
+    return PrefillChunk("transfer", offer, 0, BlockTable(tokens, []))
 
 
 class SlowDevice:
@@ -30,7 +36,7 @@ class SlowDevice:
 @pytest.fixture
 def rig():
     device, done = SlowDevice(), queue.Queue()
-    watcher = LayerWatcher(device, 4, lambda chunks, layers: done.put((*chunks, layers)))
+    watcher = LayerWatcher(device, 4, lambda chunks, layers: done.put((chunks[0].offer, layers)))
     yield device, watcher, done
     device.finish(len(device.events))
     watcher.close()
@@ -38,7 +44,7 @@ def rig():
 
 def test_finished_layers_are_announced_together_and_unfinished_ones_wait(rig):
     device, watcher, done = rig
-    watcher.expect(["a"])
+    watcher.expect([chunk("a")])
     for layer in (0, 1, 1, 2):
         watcher.computed([layer])
     device.finish(3)
@@ -48,13 +54,31 @@ def test_finished_layers_are_announced_together_and_unfinished_ones_wait(rig):
     assert done.get(timeout=PATIENCE) == ("a", [2])
 
 
-@pytest.mark.parametrize(("hold_seconds", "sizes"), [(0, [1] * 16), (1e9, [4, 3, 2, 2, 2, 1, 1, 1])])
-def test_fast_layers_are_announced_in_groups_that_shrink_towards_the_end(monkeypatch, hold_seconds, sizes):
+def test_a_large_layer_does_not_wait_for_the_next_poll(monkeypatch, rig):
+    device, watcher, done = rig
+    monkeypatch.setattr("vllm_ascend_kv.handoff.layer_watcher.COLLECT_SECONDS", 10 * PATIENCE)
+    watcher.expect([chunk("a", HOLD_TOKENS)])
+    for layer in range(3):
+        watcher.computed([layer])
+        device.finish(layer + 1)
+        assert done.get(timeout=PATIENCE) == ("a", [layer])
+
+
+@pytest.mark.parametrize(
+    ("hold_seconds", "tokens", "sizes"),
+    [
+        (0, 1, [1] * 16),
+        (1e9, 1, [4, 3, 2, 2, 2, 1, 1, 1]),
+        (1e9, HOLD_TOKENS // 4, [2] * 6 + [1] * 4),
+        (1e9, HOLD_TOKENS // 2, [1] * 16),
+    ],
+)
+def test_small_fast_layers_are_announced_in_groups_that_shrink_to_the_end(monkeypatch, hold_seconds, tokens, sizes):
     monkeypatch.setattr("vllm_ascend_kv.handoff.layer_watcher.HOLD_SECONDS", hold_seconds)
     device, queued, announced = SlowDevice(), threading.Event(), []
     device.record_event = lambda: SimpleNamespace(synchronize=lambda: queued.wait(PATIENCE), query=lambda: False)
     watcher = LayerWatcher(device, 16, lambda _, layers: announced.append(layers))
-    watcher.expect(["a"])
+    watcher.expect([chunk("a", tokens), chunk("b", tokens)])
     for layer in range(16):
         watcher.computed([layer])
     watcher.call((ended := threading.Event()).set, after_device=False)
@@ -67,8 +91,8 @@ def test_fast_layers_are_announced_in_groups_that_shrink_towards_the_end(monkeyp
 
 def test_steps_and_calls_keep_their_order_even_after_one_fails(rig):
     device, watcher, done = rig
-    for chunk in "ab":
-        watcher.expect([chunk])
+    for offer in "ab":
+        watcher.expect([chunk(offer)])
         watcher.computed([0])
     watcher.call(lambda: 1 / 0, after_device=True)
     watcher.call(lambda: done.put("call"), after_device=False)

@@ -135,8 +135,9 @@ class _TcpLink(Link):
 class _AscendLink(BlockingLink):
     """Reads from one peer with the blocking batches of Mooncake's `ascend` protocol."""
 
-    BATCH_BYTES = 32 << 20
-    BATCH_RUNS = 1024
+    # The link idles between two blocking calls, so each carries milliseconds of work, from several reads if need be.
+    BATCH_BYTES = join_bytes = 128 << 20
+    BATCH_RUNS = 4096
     FEW_RUNS = 16  # A plan with no more runs than this is read directly, however short they are.
 
     def __init__(

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -148,6 +149,37 @@ def test_new_ascend_memory_is_refused_after_the_first_connection():
         engine.register([side.buffer.region])
         with pytest.raises(RuntimeError, match="after its first connection"):
             engine.register([Region(2 * MIB, MIB, True)])
+
+
+@pytest.mark.emulated
+def test_reads_that_wait_for_the_link_share_a_transfer_and_end_each_in_its_own_way(monkeypatch):
+    plans = [shuffled(MIB, MIB, at=n * MIB) for n in range(12)]
+    with device_for(ASCEND) as device, Side(ASCEND, device) as side, PeerProcess(ASCEND) as peer:
+        raw, turns, sizes = mooncake_engine.shared_engine("127.0.0.1", device).raw, threading.Semaphore(0), []
+        transfer = raw.batch_transfer_sync_read
+
+        def gated(name, targets, sources, lengths):
+            if lengths:
+                sizes.append(len(lengths))
+                assert turns.acquire(timeout=PATIENCE)
+            return transfer(name, targets, sources, lengths)
+
+        monkeypatch.setattr(raw, "batch_transfer_sync_read", gated)
+        reads = [side.read(peer, [plan]) for plan in plans[:1]]
+        eventually(lambda: sizes)
+        reads += [side.read(peer, [plan]) for plan in plans[1:]]
+        while sum(sizes) < len(plans):
+            started = len(sizes)
+            turns.release()
+            eventually(lambda started=started: len(sizes) > started)
+        assert sizes[-1] > 1
+        reads[-1].read.cancel()
+        with pytest.raises(TimeoutError):  # Its bytes are still to land.
+            reads[-1].result(0.2)
+        turns.release()
+        assert reads[-1].result(PATIENCE).cause == "cancelled"
+        assert [read.result(PATIENCE) for read in reads[:-1]] == [None] * (len(plans) - 1)
+        assert side.holds(peer, plans)
 
 
 @pytest.mark.emulated
