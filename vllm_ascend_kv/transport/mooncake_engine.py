@@ -9,6 +9,8 @@ import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
+import numpy as np
+
 from vllm_ascend_kv.control.addresses import join_address
 from vllm_ascend_kv.memory.device import Device, Npu
 from vllm_ascend_kv.memory.plan import ALIGNMENT, Region, merged_regions
@@ -88,6 +90,10 @@ class MooncakeEngine:
         self._registrations: Counter[Region] = Counter()
         self._peers: OrderedDict[str, tuple[bytes, int]] = OrderedDict()  # By address: boot id and restarts seen.
         self._lock = threading.Lock()
+        # Peers open and test their TCP connections by reading this byte, so it stays registered for good.
+        self.test_byte = np.zeros(1, np.uint8)
+        if self.protocol == "tcp":
+            self.register([Region(self.test_byte.ctypes.data, 1)])
 
     def register(self, regions: Iterable[Region]) -> None:
         """Let transfers use this memory. A region stays registered until each of its callers has unregistered it."""
@@ -122,7 +128,8 @@ class MooncakeEngine:
         """The name under which Mooncake should reach the peer with this address and boot id.
 
         Mooncake caches a peer's data port by name for good, so a restarted peer needs a new name for the same address.
-        Each restart therefore puts another zero before the port.
+        Each restart therefore puts another zero before the port. Over TCP the plain name is left to the pool, whose
+        lender at that address may have been an earlier process.
         """
         with self._lock:
             known_boot, restarts = self._peers.pop(address, (boot, 0))
@@ -131,7 +138,7 @@ class MooncakeEngine:
             if len(self._peers) > MAX_REMEMBERED_PEERS:
                 self._peers.popitem(last=False)
         host, _, port = address.rpartition(":")
-        return f"{host}:{'0' * restarts}{port}"
+        return f"{host}:{'0' * (restarts + (self.protocol == 'tcp'))}{port}"
 
     def _registrable(self, regions: Iterable[Region]) -> list[Region]:
         """The regions as Mooncake takes them: not overlapping, and on Ascend starting on a 2 MiB boundary."""

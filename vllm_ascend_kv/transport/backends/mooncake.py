@@ -170,7 +170,8 @@ class _MooncakeTransport(Transport):
         self._device, self._regions = worker.device, [*worker.regions, worker.staging.region]
         self._engine = shared_engine(worker.host, worker.device)
         self._engine.register(self._regions)
-        self.address, self.details = self._engine.name, _DETAILS.pack(self._engine.boot, worker.staging.region.start)
+        self.address = self._engine.name
+        self.details = _DETAILS.pack(self._engine.boot, self._engine.test_byte.ctypes.data)
         self.link_mode = str(self._engine.mode or "")
         # Short, because closing a link loses nothing: the connections are Mooncake's, and stay while the peer lives.
         self.idle_seconds = 30.0
@@ -182,7 +183,7 @@ class _MooncakeTransport(Transport):
     def connect(self, peer: Endpoint, wake: Callable[[], None]) -> Link:
         if conflict := mode_conflict(self.link_mode, peer.link_mode):
             raise ReadError("incompatible", conflict)
-        boot, staging = _DETAILS.unpack(peer.details)
+        boot, readable = _DETAILS.unpack(peer.details)
         engine, name = self._engine, self._engine.name_of(peer.address, boot)
         engine.connected = True
         # Mooncake's first transfer to a peer makes a handshake, under a lock that transfers to all peers need. An empty
@@ -192,7 +193,7 @@ class _MooncakeTransport(Transport):
         if engine.mode and engine.chip:
             return _AscendLink(engine.raw, name, self._device, wake, engine.mode, engine.chip)
         self._idle_lanes.remove(name)
-        return _TcpLink(engine.raw, name, staging, partial(self._link_closed, name, staging))
+        return _TcpLink(engine.raw, name, readable, partial(self._link_closed, name, readable))
 
     def _link_closed(self, name: str, readable: int, lanes: int) -> None:
         if not self.closing:

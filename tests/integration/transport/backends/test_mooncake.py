@@ -76,6 +76,30 @@ def test_a_peer_restarted_under_the_same_name_is_read_at_once(side):
         listener.shutdown(socket.SHUT_RDWR)
 
 
+def test_a_peer_is_read_at_the_address_of_a_dead_lender_of_the_pool(side):
+    """The pool shares our engine, and reaches its lenders by their plain addresses."""
+    plans, behind, raw = [shuffled(MIB, CACHE)], SimpleNamespace(), side.mover._transport._engine.raw
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        in_thread(lambda: relay(listener, behind))
+        address = join_address(*listener.getsockname())
+        with PeerProcess(TCP) as lender:
+            behind.address = lender.endpoint.address
+            assert raw.batch_transfer_sync_read(address, [], [], []) == 0
+            lender.kill()
+        with PeerProcess(TCP) as peer:
+            behind.address = peer.endpoint.address
+            peer.endpoint = msgspec.structs.replace(peer.endpoint, address=address)
+            assert side.read(peer, plans).result(PATIENCE) is None
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_link_opens_to_a_peer_that_has_unregistered_its_cache(side):
+    """Each read that a peer refuses costs a lane a second, and opening a link takes over a hundred reads."""
+    with Side(TCP, side.mover._worker.device) as other:
+        endpoint = other.mover.endpoint
+    side.mover._transport.connect(endpoint, lambda: None).close()
+
+
 def test_an_address_that_the_peer_never_registered_is_a_clear_failure(side):
     with PeerProcess(TCP) as peer:
         assert side.read(peer, [shuffled(MIB, MIB).shifted(1 << 44, 0)]).result(PATIENCE).cause == "transport"
