@@ -23,10 +23,12 @@ from rich.console import Console
 from rich.table import Table
 
 from vllm_ascend_kv.control.trust import Trust
+from vllm_ascend_kv.memory.describing import LayerSpec, describe, regions_of
 from vllm_ascend_kv.memory.device import npu_count, open_device
-from vllm_ascend_kv.memory.layout import Axis, CacheGroup, Layer, LayerSpec, Layout, TensorView, describe, regions_of
+from vllm_ascend_kv.memory.layout import Axis, CacheGroup, Layer, Layout, TensorView
 from vllm_ascend_kv.memory.plan import Plan
-from vllm_ascend_kv.memory.routes import Planner, find_routes
+from vllm_ascend_kv.memory.planner import Planner
+from vllm_ascend_kv.memory.routes import find_routes
 from vllm_ascend_kv.options.connectors import HandoffOptions
 from vllm_ascend_kv.transport.mooncake_engine import shared_engine
 from vllm_ascend_kv.transport.mover import Mover

@@ -19,7 +19,6 @@ from types import SimpleNamespace
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 
-import pytest
 import torch
 
 from vllm_ascend_kv.memory.device import npu_count
@@ -41,13 +40,12 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from harness.rig.fake_model import allocator, layers_of, next_token, prefix_hashes, run_layer
+from harness.rig.fake_model import allocator, layers_of, next_token, prefix_hashes, run_layer, run_tail
 from harness.serving.models import model_path
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.metrics import merge
 
 IS_OLD_VLLM = not hasattr(specs, "KVCacheGroup")
-needs_load_errors = pytest.mark.skipif(IS_OLD_VLLM, reason="vLLM 0.23 cannot fail a load into several groups")
 MAX_MODEL_LEN = 4096
 _request_numbers = itertools.count()
 _model_configs = {}
@@ -58,9 +56,10 @@ kv_cache_utils.init_none_hash(sha256)
 
 @dataclass
 class Rank:
-    """One worker of an engine: its place in PP and TP, its layers, their caches and its connector."""
+    """One worker of an engine: its place in PP, PCP and TP, its layers, their caches and its connector."""
 
     pp_rank: int
+    pcp_rank: int
     tp_rank: int
     layers: tuple
     caches: dict  # Name to (what was registered, its logical views).
@@ -79,7 +78,7 @@ class RigEngine:
     def __init__(
         self, kv_config, *, layers=None, tp=1, partition=None, block_size=16, num_blocks=128, max_batched_tokens=64,
         max_num_seqs=16, allocate=None, async_scheduling=False, prefix_caching=True, hooks="named", model_seed=0,
-        spec_of=None, configure=None,
+        spec_of=None, configure=None, dcp=1, pcp=1, interleave=None,
     ):  # fmt: skip
         self.layers, self.hooks, self.after_layer = layers or layers_of(*["full"] * 4), hooks, None
         self._tp, self._block_size, self._model_seed = tp, block_size, model_seed
@@ -99,7 +98,10 @@ class RigEngine:
             kv_transfer_config=KVTransferConfig(**copy.deepcopy(kv_config)),
         )
         config.parallel_config.tensor_parallel_size = tp
-        config.parallel_config.world_size = tp * len(partition)
+        config.parallel_config.world_size = tp * pcp * len(partition)
+        config.parallel_config.decode_context_parallel_size = self._dcp = dcp
+        config.parallel_config.prefill_context_parallel_size = self._pcp = pcp
+        config.parallel_config.cp_kv_cache_interleave_size = self._interleave = interleave or block_size
         config.cache_config.block_size, config.cache_config.num_gpu_blocks = block_size, num_blocks
         config.model_config.get_total_num_kv_heads = lambda: self.layers[0].heads
         if prefix_caching and any(layer.kind == "state" for layer in self.layers):
@@ -122,7 +124,7 @@ class RigEngine:
     def _start(self, partition, num_blocks, allocate):
         for pp_rank, end in enumerate(itertools.accumulate(partition)):
             layers = self.layers[end - partition[pp_rank] : end]
-            for tp_rank in range(self._tp):
+            for pcp_rank, tp_rank in itertools.product(range(self._pcp), range(self._tp)):
                 config = copy.copy(self.config)
                 config.parallel_config = copy.copy(config.parallel_config)
                 config.parallel_config.rank = len(self.ranks)
@@ -130,7 +132,7 @@ class RigEngine:
                 cache_config = self._cache_config(layers, num_blocks)
                 connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
                 caches = allocate(layers, self._tp, num_blocks, self._block_size)
-                self.ranks.append(Rank(pp_rank, tp_rank, layers, caches, connector))
+                self.ranks.append(Rank(pp_rank, pcp_rank, tp_rank, layers, caches, connector))
                 connector.register_kv_caches({name: cache for name, (cache, _) in caches.items()})
                 getattr(connector, "on_kv_cache_ready", lambda: None)()
         cache_config, cls = (
@@ -144,7 +146,12 @@ class RigEngine:
         statistics = {"log_stats" if IS_OLD_VLLM else "collect_stats": True}
         manager = StructuredOutputManager(self.config)
         self.scheduler = cls(self.config, cache_config, manager, block_size, hash_block_size, **statistics)
-        handshakes = {(rank.pp_rank, rank.tp_rank): rank.connector.get_handshake_metadata() for rank in self.ranks}
+        self._shake_hands()
+
+    def _shake_hands(self):
+        handshakes = {
+            (rank.pp_rank, rank.pcp_rank, rank.tp_rank): rank.connector.get_handshake_metadata() for rank in self.ranks
+        }
         if handshakes := {rank: metadata for rank, metadata in handshakes.items() if metadata is not None}:
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(pickle.loads(pickle.dumps(handshakes)))
 
@@ -176,15 +183,20 @@ class RigEngine:
                     spec = specs.UniformTypeKVCacheSpecs(block_size=spec.block_size, kv_cache_specs=own)
                 groups.append(specs.KVCacheGroupSpec(list(own), spec))
                 continue
-            if first.kind == "window":
+            if first.manager:
+                manager = first.manager
+            elif first.kind == "window":
                 manager = managers.SlidingWindowManager.config(sliding_window=first.window)
+            elif first.kind == "ring":
+                manager = managers.CircularBufferManager.config()
             elif first.kind == "state":
                 manager = managers.MambaManager.config(
                     enable_prefix_caching=spec.block_size != MAX_MODEL_LEN, num_speculative_blocks=self._drafted
                 )
             else:
                 manager = managers.FullAttentionManager.config()
-            groups.append(specs.KVCacheGroup(own, manager, spec.block_size, unprojected_specs=(spec,)))
+            is_sharded = first.kind in ("full", "mla")
+            groups.append(specs.KVCacheGroup(own, manager, spec.block_size, is_sharded, unprojected_specs=(spec,)))
         return specs.KVCacheConfig(num_blocks=num_blocks, kv_cache_tensors=[], kv_cache_groups=groups)
 
     def submit(self, prompt, params=None, max_tokens=3, request_id=None, sampling=None, **fields):
@@ -230,8 +242,22 @@ class RigEngine:
         return {name: (tables[group], self._group_block_size(group)) for name, group in groups.items()}
 
     def _group_block_size(self, index):
-        group = self.scheduler.kv_cache_config.kv_cache_groups[index]
-        return getattr(group, "kv_cache_spec", group).block_size
+        manager = self.scheduler.kv_cache_manager.coordinator.single_type_managers[index]
+        return manager.block_size * getattr(manager, "compress_ratio", 1)
+
+    def sleep(self, reset_connector=True):
+        """As vLLM does, but without waiting for the engine to drain. The cache loses its contents."""
+        assert self.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=reset_connector)
+        for rank in self.ranks:
+            rank.connector.unregister_kv_caches()
+            for _, views in rank.caches.values():
+                for view in views:
+                    view.fill_(9)
+
+    def wake(self):
+        for rank in self.ranks:
+            rank.connector.restore_kv_caches()
+        self._shake_hands()
 
     def metric(self, name, label=""):
         """A counter's total, a gauge's value or a histogram's observations, as vLLM has received them."""
@@ -347,10 +373,14 @@ class RigEngine:
         names = {"named": [layer.name], "unnamed": [""], "repeated": [layer.name] * 2, "none": []}[self.hooks]
         (cache, views), group = rank.caches[layer.name], self._groups.index(_group_key(layer))
         block_size = self._group_block_size(group)
+        shard = token_shard(self._tp, rank.tp_rank, self._pcp, rank.pcp_rank, self._dcp)
         for name in names:
             rank.connector.wait_for_layer_load(name)
-        for state in batch:
+        for state in batch if layer.is_checked else ():
             first_head, table = layer.first_head(rank.tp_rank, self._tp), state.tables[group]
+            if layer.kind == "tail":
+                run_tail(layer, views, first_head, block_size, table, state, str(self._model_seed))
+                continue
             run_layer(
                 layer,
                 views,
@@ -361,6 +391,7 @@ class RigEngine:
                 state.start,
                 state.stop,
                 str(self._model_seed),
+                (*shard, self._interleave) if layer.kind in ("full", "mla") else (0, 1, 1),
             )
         for name in names:
             rank.connector.save_kv_layer(name, cache, None)
@@ -381,6 +412,15 @@ class RigEngine:
         self.close()
 
 
+def token_shard(tp, tp_rank, pcp, pcp_rank, dcp):
+    """Which shard of the tokens a rank holds under context parallelism, and of how many."""
+    if IS_OLD_VLLM:
+        return pcp_rank * dcp + tp_rank % dcp, pcp * dcp
+    if pcp == 1 or dcp == 1:
+        return tp_rank % dcp, dcp
+    return (pcp_rank if dcp == pcp else pcp_rank * tp + tp_rank), dcp
+
+
 def drafting(vllm_config):
     vllm_config.speculative_config = SpeculativeConfig(
         model=model_path("gqa", seed=0),
@@ -398,7 +438,9 @@ def runner_output(ids, sampled, **fields):
 
 
 def _group_key(layer):
-    return layer.group or {"window": ("window", layer.window), "state": "state"}.get(layer.kind, "full")
+    return layer.group or {"window": ("window", layer.window), "state": "state", "ring": "ring", "tail": "tail"}.get(
+        layer.kind, "full"
+    )
 
 
 def _model_config(seed):

@@ -1,7 +1,8 @@
 """A model that writes a known value for each token, layer and head, and checks every value that it would attend to."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,11 +17,13 @@ class FakeLayer:
     """The kind and shape of one layer's cache in the fake model."""
 
     name: str
-    kind: str = "full"  # or "window", "mla" or "state"
+    kind: str = "full"  # or "window", "mla", "state", "ring" or "tail"
     heads: int = 4  # Over all ranks.
     head_size: int = 32
     window: int = 32
     group: str = ""  # Layers with the same name here share a block table. By default their kind decides.
+    manager: object = None  # vLLM 0.35's configuration of the group's manager, if not the usual one for the kind.
+    is_checked: bool = True  # If not, the model neither writes nor checks it.
 
     def local_heads(self, tp_size):
         return 1 if self.kind == "mla" else max(1, self.heads // tp_size)
@@ -84,8 +87,12 @@ def next_token(tokens, salt=""):
     return 100 + zlib.crc32(np.array(tokens, "<i8").tobytes(), zlib.crc32(salt.encode())) % 1000
 
 
-def run_layer(layer, views, first_head, block_size, table, hashes, start, stop, salt=""):
-    """Check the tokens before `start` that the layer depends on, and write those from `start` to `stop`."""
+def run_layer(layer, views, first_head, block_size, table, hashes, start, stop, salt="", turns=(0, 1, 1)):
+    """Check the tokens before `start` that the layer depends on, and write those from `start` to `stop`.
+
+    `turns` is this rank's shard of the tokens, the number of shards, and the tokens of one turn.
+    """
+    shard, shards, interleave = turns
     if layer.kind == "state":
         reads, writes = range(max(0, start - 1), start), range(stop - 1, stop)
     else:
@@ -96,10 +103,11 @@ def run_layer(layer, views, first_head, block_size, table, hashes, start, stop, 
     for index, view in enumerate(views):
         seed = zlib.crc32(f"{salt}{layer.name}{index}".encode())
         for positions in (reads, writes):
-            if not positions:
+            tokens, per_block = np.array(positions, np.int64), 1 if layer.kind == "state" else block_size
+            if not len(tokens := tokens[tokens // interleave % shards == shard]):
                 continue
-            tokens, per_block = np.array(positions), 1 if layer.kind == "state" else block_size
-            slots = torch.from_numpy(np.array(table)[tokens // block_size] * per_block + tokens % per_block)
+            within = tokens % per_block // (interleave * shards) * interleave + tokens % per_block % interleave
+            slots = torch.from_numpy(np.array(table)[tokens // block_size] * (per_block // shards) + within)
             where, raw = (slots // view.shape[1], slots % view.shape[1]), view.view(torch.uint8)
             values = _values(hashes[tokens], seed, first_head, raw.shape[2:]).to(raw.device)
             if positions is writes:
@@ -107,6 +115,19 @@ def run_layer(layer, views, first_head, block_size, table, hashes, start, stop, 
             elif not torch.equal(raw[where], values):
                 wrong = tokens[(raw[where] != values).flatten(1).any(1).cpu().numpy()]
                 raise WrongKV(f"tensor {index} of {layer.name} is wrong at tokens {wrong.tolist()}")
+
+
+def run_tail(layer, views, first_head, block_size, table, state, salt):
+    """A window that is written wherever it has blocks, and read only from the prompt's last token on, as DFlash's."""
+    write = partial(
+        run_layer, replace(layer, kind="window", window=1), views, first_head, block_size, table, state.hashes
+    )
+    for block in range(state.start // block_size, -(-state.stop // block_size)):
+        if table[block]:
+            write(max(state.start, block * block_size), min(state.stop, (block + 1) * block_size), salt)
+    if state.stop >= state.prefill_length:
+        window = replace(layer, kind="window")
+        run_layer(window, views, first_head, block_size, table, state.hashes, state.stop, state.stop, salt)
 
 
 def _values(hashes, seed, first_head, shape):

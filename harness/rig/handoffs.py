@@ -1,11 +1,43 @@
 """Drives hand-offs between `RigEngine`s."""
 
+import contextlib
+import itertools
 import secrets
+from functools import partial
 
-from harness.rig.engine import expected_output, run
+from harness.rig.engine import RigEngine, expected_output, run
+from harness.serving.engines import random_prompt
+from harness.serving.evidence import handoff_config
 from vllm_ascend_kv.rendezvous.tickets import Pairing
 
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+_seeds = itertools.count()
+
+
+def fresh(length):
+    return random_prompt(length, next(_seeds))
+
+
+@contextlib.contextmanager
+def pair(layers, on_p=None, on_d=None, policy="fail", options=None, **both):
+    """A P and a D with these layers. `options` go to both connectors, and the other settings to `RigEngine`."""
+    config = partial(handoff_config, **options or {})
+    with (
+        RigEngine(config("producer"), **{"layers": layers, **both, **(on_p or {})}) as p,
+        RigEngine(config("consumer", policy=policy), **{"layers": layers, **both, **(on_d or {})}) as d,
+    ):
+        yield p, d
+
+
+def warm(engine, prefix, p=None):
+    """Returns how many tokens of a longer prompt the engine then has. With `p`, it gets them by a hand-off."""
+    engine.submit([*prefix, 5], p and prefill_first(p, [*prefix, 5]), max_tokens=1)
+    run(engine)
+    probe = engine.submit([*prefix, 6, 7], max_tokens=1)
+    hit = engine.scheduler.kv_cache_manager.get_computed_blocks(probe)[1]
+    engine.abort(probe)
+    run(engine)
+    return hit
 
 
 def prefill_first(p, prompt, **fields):

@@ -52,6 +52,8 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
     _worker: WorkerHalf[Any] | None = None
     _watcher: ModelWatcher | None = None
     _bound: StepMetadata | None = None
+    _has_handshake = False
+    _is_asleep = False
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -75,6 +77,9 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
         self._refuses = self.HANDS_OFF or admission.scheduler.is_for(self._vllm_config)
         if self.HANDS_OFF or not any(sibling.HANDS_OFF for sibling in self._siblings()):
             admission.why_no_prefill = decode_only.why_no_prefill(self._vllm_config)
+            admission.computes_first_token = decode_only.computes_first_token(self._vllm_config)
+        if self._refuses:
+            admission.why_no_decode = decode_only.why_no_decode(self._vllm_config)
         return admission
 
     # Declarations, which any process may ask for.
@@ -82,11 +87,6 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> Any:
         return compat.registers_memory()
-
-    @classmethod
-    def supports_sleep_mode(cls, kv_transfer_config: KVTransferConfig) -> bool:
-        """Sleep remaps the cache, which ends its registration with the transport."""
-        return False
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -120,6 +120,9 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: Mapping[int, Handshake] | Mapping[tuple[int, int], Handshake]
     ) -> None:
+        if self._has_handshake:  # vLLM repeats it after sleep. A worker tells its peers itself what has changed.
+            return
+        self._has_handshake = True
         if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
             raise ValueError(f"{type(self).__name__} got another connector's handshake; vLLM 0.23 passes on only one")
         handshakes = [handshake for _, handshake in sorted(metadata.items(), key=lambda item: item[0])]
@@ -258,7 +261,7 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
             return
         self._bound = connector_metadata
         if self._watcher and connector_metadata.identity_query:
-            self._watcher.begin_step(connector_metadata.identity_query)
+            self._watcher.begin_step(connector_metadata.identity_query, self._is_asleep)
             if self._watcher.has_unacknowledged_change:
                 connector_metadata.stop_sharing(self._watcher.has_unacknowledged_weights)
         self._failed_requests.update(connector_metadata.failed_requests)
@@ -296,6 +299,13 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
         if self._watcher and (identity := self._watcher.take_reports()):
             return WorkerReports(reports.jobs if reports else [], identity)
         return reports
+
+    def unregister_kv_caches(self) -> None:
+        """vLLM is about to unmap the cache, and perhaps the weights."""
+        self._is_asleep = True
+
+    def restore_kv_caches(self) -> None:
+        self._is_asleep = False
 
     # Calls of both.
 

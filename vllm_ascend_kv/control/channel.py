@@ -18,7 +18,7 @@ from vllm_ascend_kv.control.trust import Trust
 
 logger = logging.getLogger("vllm.ascend_kv")
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_PEERS = 4096
 MAX_QUEUED_MESSAGES = 4096

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.memory.copier import Copier
+from vllm_ascend_kv.memory.describing import LayerSpec, describe
 from vllm_ascend_kv.memory.device import Buffer, Device, open_device
-from vllm_ascend_kv.memory.layout import CacheGroup, LayerSpec, describe
+from vllm_ascend_kv.memory.layout import CacheGroup
 from vllm_ascend_kv.memory.plan import Plan, Repeat
 from vllm_ascend_kv.options.connectors import HandoffOptions
 from vllm_ascend_kv.transport.mover import Endpoint, Mover

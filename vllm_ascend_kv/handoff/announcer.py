@@ -13,6 +13,7 @@ from typing import NamedTuple
 from vllm_ascend_kv.control.channel import Peer
 from vllm_ascend_kv.handoff.context import ProtocolContext
 from vllm_ascend_kv.handoff.messages import BlockTable, Ready, Watch
+from vllm_ascend_kv.transport.messages import Endpoint
 
 MAX_WATCHES = 65536
 
@@ -44,6 +45,7 @@ class Announcer:
 
     def __init__(self, context: ProtocolContext, num_layers: int) -> None:
         self._context, self._num_layers = context, num_layers
+        self.endpoint: Endpoint | None = None  # Set once it differs from the one that P's scheduler describes.
         self._progress: dict[str, _OfferProgress] = {}
         self._watchers: dict[str, dict[Peer, float]] = {}  # By offer id: when each subscriber was last heard.
         self._num_watches = 0
@@ -62,10 +64,14 @@ class Announcer:
         for layer in advanced:
             progress.tokens[layer] = chunk.table.tokens
         if advanced and (watchers := self._watchers.get(chunk.offer)):
-            ready = Ready(chunk.offer, chunk.attempt, list(progress.tokens), chunk.table if is_new_table else None)
+            ready = self._ready(chunk.offer, progress, is_new_table)
             for watcher in watchers:
                 self._context.send(watcher, ready)
         return advanced
+
+    def _ready(self, offer: str, progress: _OfferProgress, with_table: bool) -> Ready:
+        table, endpoint = (progress.table, self.endpoint) if with_table else (None, None)
+        return Ready(offer, progress.attempt, list(progress.tokens), table, endpoint)
 
     def forget(self, offer: str) -> None:
         self._progress.pop(offer, None)
@@ -79,7 +85,7 @@ class Announcer:
             self._num_watches += 1
         self._watchers.setdefault(message.offer, {})[sender] = now
         if progress := self._progress.get(message.offer):
-            self._context.send(sender, Ready(message.offer, progress.attempt, list(progress.tokens), progress.table))
+            self._context.send(sender, self._ready(message.offer, progress, with_table=True))
         else:
             self._context.send(sender, Ready(message.offer))
 

@@ -31,8 +31,10 @@ from vllm_ascend_kv.handoff.messages import (
     Watch,
 )
 from vllm_ascend_kv.memory.plan import Plan
-from vllm_ascend_kv.memory.routes import Planner, Route
+from vllm_ascend_kv.memory.planner import Planner
+from vllm_ascend_kv.memory.routes import Route
 from vllm_ascend_kv.metrics import Failure
+from vllm_ascend_kv.transport.messages import Endpoint
 
 # With two, the next read is queued while one runs. Layers that become ready meanwhile merge into a third.
 READS_PER_RANK = 2
@@ -74,6 +76,7 @@ class LayerRead:
 
     load: "Load"
     source: SourceRank
+    endpoint: Endpoint
     attempt: int
     layers: dict[int, int]  # P's layer to the number of tokens that this read completes.
     plans: list[Plan]
@@ -89,6 +92,7 @@ class _RankProgress:
     """What one of P's ranks has announced in the current attempt, and how much of that has been requested."""
 
     source: SourceRank
+    endpoint: Endpoint
     requested: dict[int, int]  # By P's layer: the token up to which reads have been started.
     ready: list[int]  # By P's layer: the tokens that it holds.
     table: BlockTable = field(default_factory=lambda: BlockTable(0, []))
@@ -132,8 +136,9 @@ class Load:
         self._advance(now)  # A pipeline stage without KV has nothing to wait for.
 
     def _new_progress(self, source: SourceRank) -> _RankProgress:
-        requested = dict.fromkeys(source.routes, self.order.start)
-        return _RankProgress(source, requested, ready=[0] * len(source.rank.layout.layers))
+        start = self.order.start
+        requested = {layer: 0 if routes[0].geometry.replayed else start for layer, routes in source.routes.items()}
+        return _RankProgress(source, source.rank.endpoint, requested, ready=[0] * len(source.rank.layout.layers))
 
     def fail(self, failure: Failure) -> None:
         if self.failure is None and not self._confirmed:
@@ -198,7 +203,7 @@ class Load:
             return
         progress.ready = list(map(max, progress.ready, ready.tokens))
         if new_table:
-            progress.table = new_table
+            progress.table, progress.endpoint = new_table, ready.endpoint or progress.endpoint
             progress.planner = Planner(new_table.blocks, self.order.blocks, self.order.stop)
         if self._all_ready_at is None and all(min(other.ready) >= self.order.stop for other in self._ranks.values()):
             self._all_ready_at = now
@@ -253,7 +258,7 @@ class Load:
         progress.requested.update(layers)
         if plans:
             self._first_read_at = self._first_read_at or now
-            read = LayerRead(self, progress.source, self._attempt, layers, plans)
+            read = LayerRead(self, progress.source, progress.endpoint, self._attempt, layers, plans)
             read.handle = self._start_read(read)
             self._reads.append(read)
 

@@ -16,7 +16,7 @@ from vllm_ascend_kv.handoff.context import ProtocolContext, logger
 from vllm_ascend_kv.handoff.load import ABORTED, LayerRead, Load, LoadOrder, SourceRank, StartRead
 from vllm_ascend_kv.handoff.messages import Confirm, Describe, Description, Offer, Ready
 from vllm_ascend_kv.memory.layout import Layout, Unsupported
-from vllm_ascend_kv.memory.routes import find_routes
+from vllm_ascend_kv.memory.routes import Quantisers, find_routes
 from vllm_ascend_kv.metrics import Failure
 
 MAX_PRODUCERS = 128
@@ -38,9 +38,10 @@ class Loader:
         spread: int,
         start_read: StartRead,
         ended: Callable[[Load], None],
+        quantisers: Quantisers | None = None,
     ) -> None:
         self._context, self._layout, self._spread = context, layout, spread
-        self._start_read, self._ended = start_read, ended
+        self._start_read, self._ended, self._quantisers = start_read, ended, quantisers
         self._loads: dict[str, Load] = {}  # By claim.
         self._by_offer: dict[str, list[Load]] = {}
         self._producers: OrderedDict[Peer, list[SourceRank] | Failure] = OrderedDict()
@@ -105,7 +106,8 @@ class Loader:
         if len({rank.peer for rank in description.ranks}) < len(description.ranks):
             return Failure("bad_message", "two of P's ranks have one address")
         try:
-            routes = find_routes([rank.layout for rank in description.ranks], self._layout, self._spread)
+            layouts = [rank.layout for rank in description.ranks]
+            routes = find_routes(layouts, self._layout, self._spread, self._quantisers)
         except Unsupported as error:
             return Failure("incompatible", str(error))
         sources: dict[int, SourceRank] = {}

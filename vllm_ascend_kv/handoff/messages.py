@@ -96,6 +96,7 @@ class Ready(Message, frozen=True):
     attempt: Index = 0
     tokens: list[Index] = msgspec.field(default_factory=list)
     table: BlockTable | None = None
+    endpoint: Endpoint | None = None  # With each table, if the worker has slept since its `RankDescription`.
 
 
 class Check(Message, frozen=True):

@@ -1,12 +1,12 @@
 """Cuts plans into pieces that fit a staging slot or one call into a transport."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ascend_kv.memory.plan import Int64Array, Plan, Repeat, concatenated
+from vllm_ascend_kv.memory.plan import Int64Array, Plan, concatenated
 
 
 class RunBatch(NamedTuple):
@@ -27,11 +27,11 @@ class RunBatch(NamedTuple):
 
 def joined(plans: Sequence[Plan]) -> list[Plan]:
     """The same runs in as few plans as can hold them, without the empty ones."""
-    alike: dict[tuple[tuple[Repeat, ...], int], list[Plan]] = defaultdict(list)
+    alike: dict[Hashable, list[Plan]] = defaultdict(list)
     for plan in plans:
         if len(plan) and plan.runs_per_entry:
             common_length = int(plan.length[0]) if plan.repeats else 0  # Only repeats need equal lengths.
-            alike[plan.repeats, common_length].append(plan)
+            alike[plan.repeats, common_length, plan.quantiser].append(plan)
     result = []
     for members in alike.values():
         plan = concatenated(members)
@@ -48,7 +48,7 @@ def split_entries(plan: Plan, limit: int | Int64Array) -> Plan:
         outer, steps = plan.repeats[0], np.arange(plan.repeats[0].count)
         source = np.add.outer(plan.source, steps * outer.source_stride).ravel()
         target = np.add.outer(plan.target, steps * outer.target_stride).ravel()
-        plan = Plan(source, target, plan.length.repeat(outer.count), plan.repeats[1:])
+        plan = Plan(source, target, plan.length.repeat(outer.count), plan.repeats[1:], plan.quantiser)
     if (plan.length <= limit).all():
         return plan
     parts = -(-plan.length // limit)

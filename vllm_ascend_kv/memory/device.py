@@ -82,6 +82,11 @@ class Device:
             memory.madvise(mmap.MADV_HUGEPAGE)
         return _aligned(torch.frombuffer(memory, dtype=torch.uint8), nbytes, on_device=False)
 
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        """Run PyTorch operations apart from the model's stream, and wait for them on leaving."""
+        yield
+
 
 class Npu(Device):
     """An Ascend NPU, where calls only queue work on a stream. Each thread must call `enter_thread` first."""
@@ -132,7 +137,6 @@ class Npu(Device):
 
     @contextmanager
     def side_stream(self) -> Iterator[None]:
-        """Run PyTorch operations apart from the model's stream, and wait for them on leaving."""
         with self._api.stream(self._side_stream):
             try:
                 yield

@@ -1,21 +1,16 @@
-"""A layout says where one worker's KV bytes are. It comes from pointers, shapes and strides, and travels to peers."""
+"""A layout says where one worker's KV bytes are. `describing.py` makes it, and it travels to peers."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from math import prod
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from math import gcd
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
 
-from vllm_ascend_kv.memory.plan import ALIGNMENT, Region, merged_regions
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from vllm_ascend_kv.memory.plan import Int64Array
 
 NULL_BLOCK = 0  # vLLM's placeholder in a block table.
 CACHE_LINE = 64
-NZ_TILE_ELEMENTS = 16
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
 Index = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
@@ -34,6 +29,30 @@ class Axis(msgspec.Struct, frozen=True, array_like=True):
     stride: Stride = 0
 
 
+class TokenShard(msgspec.Struct, frozen=True, array_like=True):
+    """The tokens that a rank holds under context parallelism: `count` ranks take turns, `interleave` tokens each."""
+
+    index: Index = 0
+    count: Count = 1
+    interleave: Count = 1
+
+    def among(self, tokens: Int64Array) -> Int64Array:
+        """Those of the tokens that this rank holds."""
+        return tokens if self.count == 1 else tokens[tokens // self.interleave % self.count == self.index]
+
+    def positions(self, tokens: Int64Array) -> Int64Array:
+        """For each of this rank's tokens, how many of its tokens come before it."""
+        if self.count == 1:
+            return tokens
+        return tokens // (self.interleave * self.count) * self.interleave + tokens % self.interleave
+
+    def overlaps(self, other: "TokenShard") -> bool:
+        """Whether both hold some token. Their turns meet if they do on a circle as long as both periods' divisor."""
+        circle = gcd(self.count * self.interleave, other.count * other.interleave)
+        ahead = (other.index * other.interleave - self.index * self.interleave) % circle
+        return ahead < self.interleave or circle - ahead < other.interleave
+
+
 class TensorView(msgspec.Struct, frozen=True, array_like=True):
     """Where one cache tensor's bytes lie: kernel blocks of rows by heads by tiles, each tile `width` contiguous bytes.
 
@@ -49,6 +68,8 @@ class TensorView(msgspec.Struct, frozen=True, array_like=True):
     heads: Axis
     tiles: Axis
     width: Count
+    token_shard: TokenShard = TokenShard()
+    copies: Count = 1  # How many consecutive shards of its layer hold the same bytes here.
 
     @property
     def is_whole_blocks(self) -> bool:
@@ -58,12 +79,19 @@ class TensorView(msgspec.Struct, frozen=True, array_like=True):
 class CacheGroup(msgspec.Struct, frozen=True, array_like=True):
     """Layers that share a block table."""
 
-    block_size: Count
+    block_size: Count  # The tokens of one block id, on all context-parallel ranks together.
     reach: Index | None = None  # How many earlier tokens the next one can read; None for all.
-    recurrent: bool = False  # One block holds the state after the latest token.
+    recurrent: bool = False  # One block holds the state after the latest token, or a ring of the latest tokens.
+    row_tokens: Count = 1  # Of a compressed cache: tokens take room only in whole multiples of this.
+    replayed: bool = False  # vLLM's prefix cache leaves this window out, so a load must bring all of it.
+
+    def kernel_blocks(self, view: TensorView) -> int:
+        """How many of the view's kernel blocks make one block."""
+        return self.block_size // view.token_shard.count // view.tokens
 
     def needed_blocks(self, tokens: int) -> range:
         """The table positions that the token after the first `tokens` depends on."""
+        tokens -= tokens % self.row_tokens
         if self.recurrent:
             reach = 1
         elif self.reach is None:
@@ -71,6 +99,11 @@ class CacheGroup(msgspec.Struct, frozen=True, array_like=True):
         else:
             reach = self.reach
         return range(max(0, tokens - reach) // self.block_size, -(-tokens // self.block_size))
+
+    def loaded_blocks(self, table: Sequence[int], start: int, stop: int) -> list[int]:
+        """Those of a table's blocks that a load of the tokens from `start` to `stop` writes."""
+        first = 0 if self.replayed else start // self.block_size
+        return [block for block in table[first : -(-stop // self.block_size)] if block != NULL_BLOCK]
 
     def loses_a_block_at(self, tokens: int) -> bool:
         """Whether, after a load of `tokens` tokens, the kernels would read a block that vLLM has not allocated.
@@ -88,6 +121,10 @@ class Layer(msgspec.Struct, frozen=True, array_like=True):
 
     The layer's heads are cut into `shards` equal parts, and this rank holds part `shard`. Several ranks may hold the
     same one.
+
+    `segments` are the same bytes as `views` that are whole blocks, cut finer for a peer that keeps them otherwise: a
+    recurrent state by the parts that TP splits, or a quantised cache by the KV from which it can be made. The encoding
+    and width of such a segment are those before quantising.
     """
 
     name: str
@@ -95,6 +132,8 @@ class Layer(msgspec.Struct, frozen=True, array_like=True):
     shard: Index
     shards: Count
     views: tuple[TensorView, ...]
+    segments: tuple[TensorView, ...] = ()
+    is_draft: bool = False  # Its KV decides which tokens are proposed, and never which are accepted.
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -108,6 +147,9 @@ class Layout(msgspec.Struct, frozen=True):
         for layer in self.layers:
             if layer.group >= len(self.groups) or layer.shard >= layer.shards:
                 raise ValueError(f"{layer.name} names a group or shard that does not exist")
+            for view in (*layer.views, *layer.segments):
+                if layer.shards % view.copies or view.token_shard.index >= view.token_shard.count:
+                    raise ValueError(f"a tensor of {layer.name} names a shard that does not exist")
 
     @property
     def block_bytes(self) -> int:
@@ -115,138 +157,32 @@ class Layout(msgspec.Struct, frozen=True):
         totals = [0] * len(self.groups)
         for layer in self.layers:
             for view in layer.views:
-                kernel_blocks = self.groups[layer.group].block_size // view.tokens
+                kernel_blocks = self.groups[layer.group].kernel_blocks(view)
                 totals[layer.group] += (
                     kernel_blocks * view.rows.count * view.heads.count * view.tiles.count * view.width
                 )
         return -(-max(totals) // CACHE_LINE) * CACHE_LINE
 
 
-@dataclass(frozen=True)
-class LayerSpec:
-    """What a layer's tensors cannot tell about themselves."""
-
-    group: int
-    heads: int = 1  # On this rank.
-    shard: int = 0
-    shards: int = 1
-    tokens_per_row: int = 1
-    head_major: bool = False  # Decides between [blocks, tokens, heads, dim] and its transpose when both fit.
-    nz: bool = False  # The bytes are [blocks, 1, dim / 16, tokens, 16], whatever the shape says.
-    variant: str = ""  # Names anything else that changes the bytes behind the same shape.
-
-
-def tensors_of(cache: "Tensor | Sequence[Tensor | None]") -> list["Tensor"]:
-    """The non-empty tensors of one entry of `register_kv_caches`."""
-    members = cache if isinstance(cache, tuple | list) else (cache,)
-    return [tensor for tensor in members if tensor is not None and tensor.numel()]
-
-
-def describe(
-    caches: Mapping[str, "Tensor | Sequence[Tensor]"],
-    specs: Mapping[str, LayerSpec],
-    groups: Sequence[CacheGroup],
-    num_blocks: int,
-) -> Layout:
-    """Describe the layers in `specs`. A layer that shares another's cache is left out."""
-    layers: dict[tuple[int, tuple[TensorView, ...]], Layer] = {}
-    for name, cache in caches.items():
-        if name not in specs:
-            continue
-        spec, tensors = specs[name], tensors_of(cache)
-        # Ascend's kernels reorder quantised layers, scales and all, in ways that no stride shows.
-        quantised = any(tensor.element_size() == 1 for tensor in tensors)
-        try:
-            views = tuple(_view(tensor, spec, groups[spec.group], num_blocks, quantised) for tensor in tensors)
-        except Unsupported as error:
-            raise Unsupported(f"the KV cache of {name} is not supported: {error}") from None
-        views = tuple(view for view in views if not any(_lies_within(view, other) for other in views))
-        layers.setdefault((spec.group, views), Layer(name, spec.group, spec.shard, spec.shards, views))
-    if missing := specs.keys() - caches.keys():
-        raise Unsupported(f"vLLM registered no KV cache for {min(missing)}")
-    return Layout(num_blocks, tuple(groups), tuple(layers.values()))
-
-
-def _view(tensor: "Tensor", spec: LayerSpec, group: CacheGroup, num_blocks: int, quantised: bool) -> TensorView:
-    item = tensor.element_size()
-    blocks, *axes = (Axis(size, stride * item) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    encoding = f"{str(tensor.dtype).removeprefix('torch.')} {spec.variant}".strip()
-    found = None if group.recurrent else _rows_and_heads(axes, spec)
-    if found:
-        tokens = found[0].count * spec.tokens_per_row
-    elif group.recurrent:
-        tokens = group.block_size
-    elif quantised:
-        tokens = group.block_size // max(1, blocks.count // num_blocks)
-    else:
-        raise Unsupported(f"shape {tuple(tensor.shape)} has no axis for {spec.heads} heads beside one for tokens")
-    if not tokens or group.block_size % tokens or blocks.count * tokens < num_blocks * group.block_size:
-        raise Unsupported(f"shape {tuple(tensor.shape)} does not hold {num_blocks} blocks of {group.block_size} tokens")
-
-    if not found or quantised:
-        in_memory_order = sorted(axes, key=lambda axis: -axis.stride)
-        encoding += f" block {[axis.count for axis in in_memory_order if axis.count > 1]}"
-        whole = _dense_bytes(in_memory_order, item)
-        return TensorView(tensor.data_ptr(), encoding, blocks.stride, tokens, Axis(), Axis(), Axis(), whole)
-    rows, heads = found
-    tiles = Axis()
-    width = _dense_bytes(axes[2:] or axes[1:], item)
-    if spec.nz:
-        tile = NZ_TILE_ELEMENTS * item
-        if heads.count > 1 or width % tile or rows.stride != width:
-            raise Unsupported(f"enable_kv_nz needs one dense head, in multiples of 16, not {tuple(tensor.shape)}")
-        tiles = Axis(width // tile, rows.count * tile)
-        rows = Axis(rows.count, tile)
-        width = tile
-    return TensorView(tensor.data_ptr(), encoding, blocks.stride, tokens, rows, heads, tiles, width)
-
-
 def views_like(layer: Layer, other: Layer) -> tuple[TensorView, ...]:
-    """The layer's views, cut in two if it fuses each token's MLA latent and RoPE parts and `other` keeps them apart."""
-    views = (*layer.views, *other.views)
-    is_plain_mla = all(view.heads.count == 1 and not view.is_whole_blocks for view in views)
-    if not (is_plain_mla and len(layer.views) == 1 and len(other.views) == 2 and layer.views[0].tiles.count == 1):
-        return layer.views
-    fused = layer.views[0]
-    latent, rope = (view.tiles.count * view.width for view in other.views)
+    """The layer's bytes, cut so that each view has its counterpart in `views_like(other, layer)`."""
+    is_alike = layer.shards == other.shards and _encodings(layer) == _encodings(other)
+    if is_alike or not (layer.segments or other.segments):
+        return _unfused(layer.views, other.views)
+    return _unfused(layer.segments or layer.views, other.segments or other.views)
+
+
+def _encodings(layer: Layer) -> list[str]:
+    return [view.encoding for view in layer.views]
+
+
+def _unfused(views: tuple[TensorView, ...], others: tuple[TensorView, ...]) -> tuple[TensorView, ...]:
+    """The views, cut in two if they fuse each token's MLA latent and RoPE parts and the others keep them apart."""
+    is_plain_mla = all(view.heads.count == 1 and not view.is_whole_blocks for view in (*views, *others))
+    if not (is_plain_mla and len(views) == 1 and len(others) == 2 and views[0].tiles.count == 1):
+        return views
+    fused = views[0]
+    latent, rope = (view.tiles.count * view.width for view in others)
     if latent <= rope or latent + rope != fused.width:
-        return layer.views
+        return views
     return replace(fused, width=latent), replace(fused, address=fused.address + latent, width=rope)
-
-
-def _lies_within(view: TensorView, other: TensorView) -> bool:
-    """Whether each block of `view` is part of a block of `other`. Moving both would write those bytes twice."""
-    alike = view.is_whole_blocks and other.is_whole_blocks and view.block_stride == other.block_stride
-    return alike and view.width < other.width and 0 <= view.address - other.address <= other.width - view.width
-
-
-def _rows_and_heads(axes: list[Axis], spec: LayerSpec) -> tuple[Axis, Axis] | None:
-    """Which of a block's axes count tokens and heads, or None if its shape does not show it."""
-    if len(axes) == 2 and spec.heads == 1:
-        return axes[0], Axis()
-    if len(axes) != 3:
-        return None
-    orders = [(axes[0], axes[1]), (axes[1], axes[0])]
-    if spec.head_major:
-        orders.reverse()
-    return next((order for order in orders if order[1].count == spec.heads), None)
-
-
-def _dense_bytes(axes: list[Axis], item: int) -> int:
-    for position, axis in enumerate(axes):
-        if axis.count > 1 and axis.stride != item * prod(inner.count for inner in axes[position + 1 :]):
-            raise Unsupported("its innermost dimensions are not contiguous")
-    return item * prod(axis.count for axis in axes)
-
-
-def regions_of(tensors: Iterable["Tensor"], on_device: bool) -> list[Region]:
-    """One region for each allocation. It starts on a 2 MiB boundary if the allocation has one before its views."""
-    extents: dict[int, tuple[int, int]] = {}
-    for tensor in tensors:
-        base, start = tensor.untyped_storage().data_ptr(), tensor.data_ptr()
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        end = start + (last + 1) * tensor.element_size()
-        low, high = extents.get(base, (start, end))
-        extents[base] = min(low, start), max(high, end)
-    spans = ((max(base, low - low % ALIGNMENT), end) for base, (low, end) in extents.items())
-    return merged_regions(Region(start, end - start, on_device) for start, end in spans)

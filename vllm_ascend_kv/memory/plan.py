@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from vllm_ascend_kv.memory.quantising import Quantiser
 
 Int64Array = NDArray[np.int64]
 
@@ -50,12 +53,15 @@ class Plan:
     """Entry i copies `length[i]` bytes from `source[i]` to `target[i]`, once for each index of `repeats`.
 
     `repeats` has at most four dimensions, outermost first. A plan with repeats has equal lengths.
+
+    With a `quantiser` the source bytes must be staged, and quantised in the slot. `quantised` then places them.
     """
 
     source: Int64Array
     target: Int64Array
     length: Int64Array
     repeats: tuple[Repeat, ...] = ()
+    quantiser: "Quantiser | None" = None
 
     @classmethod
     def of(cls, source: Iterable[int], target: Iterable[int], length: Iterable[int]) -> "Plan":
@@ -65,7 +71,7 @@ class Plan:
         return len(self.source)
 
     def __getitem__(self, entries: slice | NDArray[np.bool_]) -> "Plan":
-        return Plan(self.source[entries], self.target[entries], self.length[entries], self.repeats)
+        return Plan(self.source[entries], self.target[entries], self.length[entries], self.repeats, self.quantiser)
 
     @property
     def runs_per_entry(self) -> int:
@@ -76,7 +82,13 @@ class Plan:
         return int(self.length.sum()) * self.runs_per_entry
 
     def shifted(self, source_by: int, target_by: int) -> "Plan":
-        return Plan(self.source + source_by, self.target + target_by, self.length, self.repeats)
+        return Plan(self.source + source_by, self.target + target_by, self.length, self.repeats, self.quantiser)
+
+    def quantised(self) -> "Plan":
+        """The plan with the lengths that its runs have in the target."""
+        if self.quantiser is None:
+            return self
+        return Plan(self.source, self.target, self.length // self.quantiser.dtype.itemsize, self.repeats)
 
     def reversed(self) -> "Plan":
         """The plan that copies the other way."""
@@ -97,7 +109,7 @@ class Plan:
 
     def merged(self) -> "Plan":
         """Join consecutive entries that are neighbours on both sides."""
-        if self.repeats or len(self) < 2:
+        if self.repeats or self.quantiser or len(self) < 2:
             return self
         apart = (np.diff(self.source) != self.length[:-1]) | (np.diff(self.target) != self.length[:-1])
         firsts = np.flatnonzero(np.concatenate(([True], apart)))
@@ -119,11 +131,11 @@ class Plan:
 
 
 def concatenated(plans: Sequence[Plan]) -> Plan:
-    """The entries of one or more plans, in order. They must have the same repeats, and with repeats equal lengths."""
+    """The entries of one or more plans, in order. Only addresses may differ and, without repeats, lengths."""
     source = np.concatenate([plan.source for plan in plans], dtype=np.int64)
     target = np.concatenate([plan.target for plan in plans], dtype=np.int64)
     length = np.concatenate([plan.length for plan in plans], dtype=np.int64)
-    return Plan(source, target, length, plans[0].repeats)
+    return Plan(source, target, length, plans[0].repeats, plans[0].quantiser)
 
 
 def strided_plan(source: int, target: int, width: int, repeats: Iterable[Repeat]) -> Plan:

@@ -1,15 +1,19 @@
 """Routes map one set of layouts to another, whatever their sharding and block sizes. A planner adds block tables."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 from typing import NamedTuple
 
-import numpy as np
+from msgspec import structs
 
-from vllm_ascend_kv.memory.layout import NULL_BLOCK, CacheGroup, Layer, Layout, TensorView, Unsupported, views_like
-from vllm_ascend_kv.memory.plan import Int64Array, Plan, Repeat
+from vllm_ascend_kv.memory.layout import CacheGroup, Layer, Layout, TensorView, TokenShard, Unsupported, views_like
+from vllm_ascend_kv.memory.plan import Repeat
+from vllm_ascend_kv.memory.quantising import Quantiser
+
+# By layer name and the tensor's position. Each covers all the channels of the rank.
+Quantisers = Mapping[tuple[str, int], Quantiser]
 
 
 class CacheSide(NamedTuple):
@@ -17,6 +21,7 @@ class CacheSide(NamedTuple):
 
     group: int
     block_size: int
+    shard: TokenShard
     kernel_tokens: int
     kernel_stride: int
     piece_stride: int
@@ -25,16 +30,19 @@ class CacheSide(NamedTuple):
 class Geometry(NamedTuple):
     """All of a route but its addresses, so that most layers share one.
 
-    A route moves pieces of `piece_tokens` tokens: the most that always lie within one kernel block on both sides. A
-    piece is a run of `length` bytes, with `repeats`.
+    A route moves pieces of `piece_tokens` tokens: the most that always lie within one kernel block of one rank on both
+    sides. A piece is a run of `length` bytes, with `repeats`.
     """
 
     source: CacheSide
     target: CacheSide
     piece_tokens: int
-    recurrent: bool
     length: int
     repeats: tuple[Repeat, ...]
+    recurrent: bool  # This and the next two are as in `CacheGroup`.
+    row_tokens: int
+    replayed: bool
+    is_draft: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,85 +55,175 @@ class Route:
     source_address: int
     target_address: int
     geometry: Geometry
+    quantiser: Quantiser | None = None
 
 
-def find_routes(sources: Sequence[Layout], target: Layout, spread: int = 0) -> list[Route]:
-    """The routes that fill every layer of `target`. `spread` picks among the ranks that hold the same heads."""
-    holders: dict[str, dict[int, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
+class _Part(NamedTuple):
+    """One rank's view of a tensor, in its place among all ranks."""
+
+    rank: int
+    position: int  # The layer's, in that rank's layout.
+    layer: Layer
+    group: CacheGroup
+    view: TensorView
+
+    @property
+    def shard(self) -> int:
+        return self.layer.shard // self.view.copies
+
+    @property
+    def shards(self) -> int:
+        return self.layer.shards // self.view.copies
+
+
+def find_routes(
+    sources: Sequence[Layout], target: Layout, spread: int = 0, quantisers: Quantisers | None = None
+) -> list[Route]:
+    """The routes that fill every layer of `target`, except those of a draft that the source lacks.
+
+    `spread` picks among the ranks that hold the same bytes.
+    """
+    holders: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for rank, layout in enumerate(sources):
         for position, layer in enumerate(layout.layers):
-            holders[layer.name][layer.shard].append((rank, position))
+            holders[layer.name].append((rank, position))
     routes: list[Route] = []
-    for target_position, layer in enumerate(target.layers):
+    used: set[int] = set()
+    for position, layer in enumerate(target.layers):
         if layer.name not in holders:
+            if layer.is_draft:
+                continue
             raise Unsupported(f"layer {layer.name} is missing at the source")
-        rank, position = next(iter(holders[layer.name].values()))[0]
-        shards = sources[rank].layers[position].shards
-        for shard in range(layer.shard * shards // layer.shards, -(-(layer.shard + 1) * shards // layer.shards)):
-            if not (replicas := holders[layer.name].get(shard)):
-                raise Unsupported(f"shard {shard} of layer {layer.name} is missing at the source")
-            rank, position = replicas[spread % len(replicas)]
-            if sources[rank].layers[position].shards != shards:
-                raise Unsupported(f"the source's ranks disagree about how layer {layer.name} is sharded")
-            for addresses, geometry in _layer_moves(sources[rank], sources[rank].layers[position], target, layer):
-                _append(routes, Route(rank, position, target_position, *addresses, geometry))
+        of_layer = []
+        for index, (ours, parts) in enumerate(_tensors(sources, holders[layer.name], target, position)):
+            quantiser = (quantisers or {}).get((layer.name, index)) if ours.view in layer.segments else None
+            for replicas in _replicas(parts, ours):
+                # Each further rank costs a link and its own announcements.
+                choices = [part for part in replicas if part.rank in used] or replicas
+                theirs = choices[spread % len(choices)]
+                used.add(theirs.rank)
+                of_layer.append(_route(theirs, ours, quantiser))
+        for route in sorted(of_layer, key=lambda route: route.rank):
+            _append(routes, route)
     return routes
 
 
-def _layer_moves(
-    source_layout: Layout, source: Layer, target_layout: Layout, target: Layer
-) -> Iterator[tuple[tuple[int, int], Geometry]]:
-    """Check that the two layers hold the same kind of KV, and yield each tensor's base addresses and geometry."""
+def _tensors(
+    sources: Sequence[Layout], holders: list[tuple[int, int]], target: Layout, position: int
+) -> Iterator[tuple[_Part, list[_Part]]]:
+    """For each tensor of one layer: the target's part, and all the source's."""
+    layer = target.layers[position]
+    group = target.groups[layer.group]
+    views = layer.views
+    by_rank: list[list[_Part]] = []
+    for rank, their_position in holders:
+        theirs = sources[rank].layers[their_position]
+        their_group = sources[rank].groups[theirs.group]
+        _require_same_reach(layer.name, their_group, group)
+        if not group.recurrent:  # A quantised cache can be made from its segments, but it does not hold them.
+            theirs = structs.replace(theirs, segments=())
+        elif not (theirs.segments and layer.segments):
+            _require_equal(layer.name, "the tensor-parallel size for the recurrent state", theirs.shards, layer.shards)
+        if not by_rank:
+            views = views_like(layer, theirs)
+        their_views = views_like(theirs, layer)
+        _require_equal(layer.name, "the number of cache tensors", len(their_views), len(views))
+        by_rank.append([_Part(rank, their_position, theirs, their_group, view) for view in their_views])
+    for view, *parts in zip(views, *by_rank, strict=True):
+        yield _Part(0, position, layer, group, view), parts
 
-    def require_equal(what: str, theirs: object, ours: object) -> None:
-        if theirs != ours:
-            raise Unsupported(f"{what} of {target.name} differs: {theirs} at the source, {ours} here")
 
-    source_group, target_group = source_layout.groups[source.group], target_layout.groups[target.group]
-    require_equal("the use of recurrent state", source_group.recurrent, target_group.recurrent)
-    source_views, target_views = views_like(source, target), views_like(target, source)
-    require_equal("the number of cache tensors", len(source_views), len(target_views))
-    if target_group.recurrent:
-        require_equal("the tensor-parallel size for the recurrent state", source.shards, target.shards)
-    if source_group.reach is not None:
-        if target_group.reach is None:
+def _replicas(parts: list[_Part], ours: _Part) -> Iterator[list[_Part]]:
+    """For each share of our heads and tokens that the source keeps apart, the parts that hold it."""
+    name = ours.layer.name
+    cuts = {(part.shards, part.view.token_shard.count, part.view.token_shard.interleave) for part in parts}
+    if len(cuts) > 1:
+        raise Unsupported(f"the source's ranks disagree about how layer {name} is sharded")
+    shards, token_shards, interleave = cuts.pop()
+    if token_shards > len(parts):
+        raise Unsupported(f"the source has only {len(parts)} of {token_shards} context-parallel shards of {name}")
+    holders = defaultdict(list)
+    for part in parts:
+        holders[part.shard, part.view.token_shard.index].append(part)
+    for shard in range(ours.shard * shards // ours.shards, -(-(ours.shard + 1) * shards // ours.shards)):
+        for index in range(token_shards):
+            if TokenShard(index, token_shards, interleave).overlaps(ours.view.token_shard):
+                if (shard, index) not in holders:
+                    raise Unsupported(f"shard {shard} of layer {name} is missing at the source")
+                yield holders[shard, index]
+
+
+def _require_equal(name: str, what: str, theirs: object, ours: object) -> None:
+    if theirs != ours:
+        raise Unsupported(f"{what} of {name} differs: {theirs} at the source, {ours} here")
+
+
+def _require_same_reach(name: str, theirs: CacheGroup, ours: CacheGroup) -> None:
+    """The source must keep every token that the target needs."""
+    _require_equal(name, "the use of recurrent state", theirs.recurrent, ours.recurrent)
+    if theirs.reach is not None:
+        if ours.reach is None:
             raise Unsupported(
-                f"the source keeps only a window of {target.name}, and this engine needs all of it; "
+                f"the source keeps only a window of {name}, and this engine needs all of it; "
                 "pass --disable-hybrid-kv-cache-manager to both or to neither"
             )
-        require_equal("the attention window", source_group.reach, target_group.reach)
+        _require_equal(name, "the attention window", theirs.reach, ours.reach)
         # Otherwise the target's first block of the window could begin before the source's.
-        if source_group.block_size % target_group.block_size:
-            require_equal("the block size of the sliding window", source_group.block_size, target_group.block_size)
-    for theirs, ours in zip(source_views, target_views, strict=True):
-        if theirs.is_whole_blocks and ours.is_whole_blocks:  # Their encodings include their shapes.
-            require_equal("the format, block size or TP size of the unsplittable cache", theirs.encoding, ours.encoding)
-        require_equal("the cache dtype or encoding", theirs.encoding, ours.encoding)
-        require_equal("the number of KV heads", theirs.heads.count * source.shards, ours.heads.count * target.shards)
-        require_equal("the head size", theirs.tiles.count * theirs.width, ours.tiles.count * ours.width)
-        if theirs.tiles.count > 1 and ours.tiles.count > 1:
-            require_equal("the tile width", theirs.width, ours.width)
-        if not target_group.recurrent:
-            require_equal("tokens per row", theirs.tokens / theirs.rows.count, ours.tokens / ours.rows.count)
-        if source_group.block_size % theirs.tokens or max(theirs.width, ours.width) % min(theirs.width, ours.width):
-            raise Unsupported(f"the blocks or tiles of {target.name} at the source do not divide evenly")
-        their_first, our_first = source.shard * theirs.heads.count, target.shard * ours.heads.count
-        first = max(their_first, our_first)
-        heads = min(their_first + theirs.heads.count, our_first + ours.heads.count) - first
-        addresses = (
-            theirs.address + (first - their_first) * theirs.heads.stride,
-            ours.address + (first - our_first) * ours.heads.stride,
-        )
-        yield addresses, _geometry((source.group, source_group, theirs), (target.group, target_group, ours), heads)
+        if theirs.block_size % ours.block_size:
+            _require_equal(name, "the block size of the sliding window", theirs.block_size, ours.block_size)
 
 
-def _geometry(
-    source: tuple[int, CacheGroup, TensorView], target: tuple[int, CacheGroup, TensorView], heads: int
-) -> Geometry:
-    _, _, theirs = source
-    _, target_group, ours = target
-    piece_tokens = gcd(theirs.tokens, ours.tokens)
-    rows = max(1, piece_tokens * ours.rows.count // ours.tokens)
+def _require_same_kv(source: _Part, target: _Part) -> None:
+    name, theirs, ours = target.layer.name, source.view, target.view
+    if theirs.is_whole_blocks and ours.is_whole_blocks:  # Their encodings include their shapes.
+        what = "the format, block size or TP size of the unsplittable cache"
+        _require_equal(name, what, theirs.encoding, ours.encoding)
+    _require_equal(name, "the cache dtype or encoding", theirs.encoding, ours.encoding)
+    what = "the width of the recurrent state" if target.group.recurrent else "the number of KV heads"
+    _require_equal(name, what, theirs.heads.count * source.shards, ours.heads.count * target.shards)
+    _require_equal(name, "the head size", theirs.tiles.count * theirs.width, ours.tiles.count * ours.width)
+    if theirs.tiles.count > 1 and ours.tiles.count > 1:
+        _require_equal(name, "the tile width", theirs.width, ours.width)
+    if not target.group.recurrent:
+        _require_equal(name, "tokens per row", theirs.tokens / theirs.rows.count, ours.tokens / ours.rows.count)
+        if _piece_tokens(theirs, ours) * ours.rows.count % ours.tokens:
+            raise Unsupported(f"--cp-kv-cache-interleave-size cuts through the rows or unsplittable blocks of {name}")
+    held = source.group.block_size / theirs.token_shard.count
+    is_uneven = held % theirs.tokens or held % theirs.token_shard.interleave
+    if is_uneven or max(theirs.width, ours.width) % min(theirs.width, ours.width):
+        raise Unsupported(f"the blocks or tiles of {name} at the source do not divide evenly")
+
+
+def _piece_tokens(*views: TensorView) -> int:
+    turns = (view.token_shard.interleave for view in views if view.token_shard.count > 1)
+    return gcd(*(view.tokens for view in views), *turns)
+
+
+def _route(source: _Part, target: _Part, quantiser: Quantiser | None) -> Route:
+    _require_same_kv(source, target)
+    theirs, ours = source.view, target.view
+    their_first, our_first = source.shard * theirs.heads.count, target.shard * ours.heads.count
+    first = max(their_first, our_first)
+    heads = min(their_first + theirs.heads.count, our_first + ours.heads.count) - first
+    if quantiser:
+        head_size, skipped = len(quantiser.channels) // ours.heads.count, first - our_first
+        quantiser = replace(quantiser, channels=range(skipped * head_size, (skipped + heads) * head_size))
+    return Route(
+        source.rank,
+        source.position,
+        target.position,
+        theirs.address + (first - their_first) * theirs.heads.stride,
+        ours.address + (first - our_first) * ours.heads.stride,
+        _geometry(source, target, heads, is_quantised=quantiser is not None),
+        quantiser,
+    )
+
+
+def _geometry(source: _Part, target: _Part, heads: int, is_quantised: bool) -> Geometry:
+    theirs, ours, group = source.view, target.view, target.group
+    piece_tokens = _piece_tokens(theirs, ours)
+    # A convolution state has its history in its first rows, and after those a scratch row for each draft token.
+    rows = min(theirs.rows.count, ours.rows.count) if group.recurrent else piece_tokens * ours.rows.count // ours.tokens
     length = min(theirs.width, ours.width)
     tile_strides = (view.tiles.stride if view.tiles.count > 1 else length for view in (theirs, ours))
     dimensions = [
@@ -134,16 +232,36 @@ def _geometry(
         Repeat(ours.tiles.count * ours.width // length, *tile_strides),
     ]
     repeats: list[Repeat] = []
-    for repeat in sorted((d for d in dimensions if d.count > 1), key=lambda d: d.target_stride):
-        if not repeats and repeat.source_stride == repeat.target_stride == length:
-            length *= repeat.count
-        else:
-            repeats.insert(0, repeat)
+    if is_quantised:  # A quantiser takes whole rows, with their channels in order.
+        repeats = dimensions
+    else:
+        for repeat in sorted((d for d in dimensions if d.count > 1), key=lambda d: d.target_stride):
+            if not repeats and repeat.source_stride == repeat.target_stride == length:
+                length *= repeat.count
+            else:
+                repeats.insert(0, repeat)
     source_side, target_side = (
-        CacheSide(index, group.block_size, view.tokens, view.block_stride, rows * view.rows.stride)
-        for index, group, view in (source, target)
+        CacheSide(
+            part.layer.group,
+            part.group.block_size,
+            part.view.token_shard,
+            part.view.tokens,
+            part.view.block_stride,
+            0 if group.recurrent else rows * part.view.rows.stride,
+        )
+        for part in (source, target)
     )
-    return Geometry(source_side, target_side, piece_tokens, target_group.recurrent, length, tuple(repeats))
+    return Geometry(
+        source_side,
+        target_side,
+        piece_tokens,
+        length,
+        tuple(repeats),
+        group.recurrent,
+        group.row_tokens,
+        group.replayed,
+        target.layer.is_draft,
+    )
 
 
 def _append(routes: list[Route], route: Route) -> None:
@@ -160,57 +278,3 @@ def _append(routes: list[Route], route: Route) -> None:
         routes[-1] = replace(last, geometry=last.geometry._replace(length=last.geometry.length + route.geometry.length))
     else:
         routes.append(route)
-
-
-class Planner:
-    """Plans the first `tokens` tokens of one request. Each side has a block table for each of its groups."""
-
-    def __init__(self, source: Sequence[Sequence[int]], target: Sequence[Sequence[int]], tokens: int) -> None:
-        self._source = [np.asarray(table, np.int64) for table in source]
-        self._target = [np.asarray(table, np.int64) for table in target]
-        self._tokens = tokens
-        self._relative_plans: dict[tuple[Geometry, int, int], Plan] = {}
-
-    def plan(self, route: Route, start: int, stop: int) -> Plan:
-        """The plan for the pieces that end after token `start` and no later than token `stop`.
-
-        When `stop` reaches the request's last token, that token's whole piece is included. Pieces whose target is the
-        null block are skipped. A missing source block raises ValueError.
-        """
-        key = route.geometry, start, stop
-        if key not in self._relative_plans:
-            self._relative_plans[key] = self._relative_plan(*key)
-        return self._relative_plans[key].shifted(route.source_address, route.target_address)
-
-    def _relative_plan(self, geometry: Geometry, start: int, stop: int) -> Plan:
-        piece, is_last = geometry.piece_tokens, stop >= self._tokens
-        if geometry.recurrent:
-            tokens = np.array([self._tokens - 1] if is_last else [], np.int64)
-        else:
-            tokens = np.arange(start - start % piece, self._tokens if is_last else stop - stop % piece, piece)
-        target_blocks = _blocks(self._target, geometry.target, tokens)
-        wanted = np.flatnonzero(target_blocks != NULL_BLOCK)
-        # vLLM frees blocks last first, so neighbours often come back in falling order. Sorted, they merge.
-        wanted = wanted[target_blocks[wanted].argsort(kind="stable")]
-        tokens, target_blocks = tokens[wanted], target_blocks[wanted]
-        source_blocks = _blocks(self._source, geometry.source, tokens)
-        if (source_blocks == NULL_BLOCK).any():
-            raise ValueError(f"the source no longer holds token {tokens[source_blocks == NULL_BLOCK][0]}")
-        return Plan(
-            _offsets(geometry.source, source_blocks, tokens, piece),
-            _offsets(geometry.target, target_blocks, tokens, piece),
-            np.full(len(tokens), geometry.length, np.int64),
-            geometry.repeats,
-        ).merged()
-
-
-def _blocks(tables: list[Int64Array], side: CacheSide, tokens: Int64Array) -> Int64Array:
-    positions = tokens // side.block_size
-    if side.group >= len(tables) or (len(tokens) and positions[-1] >= len(tables[side.group])):
-        raise ValueError(f"the block table of cache group {side.group} is too short for this prompt")
-    return tables[side.group][positions]
-
-
-def _offsets(side: CacheSide, blocks: Int64Array, tokens: Int64Array, piece_tokens: int) -> Int64Array:
-    kernel_blocks = (blocks * side.block_size + tokens % side.block_size) // side.kernel_tokens
-    return kernel_blocks * side.kernel_stride + tokens % side.kernel_tokens // piece_tokens * side.piece_stride

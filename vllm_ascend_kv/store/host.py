@@ -26,9 +26,9 @@ class SlotPart(NamedTuple):
     saving: Plan  # Copies the device's block 0 to a slot at address 0.
 
 
-def _part(view: TensorView, block_size: int, offset: int) -> SlotPart:
+def _part(view: TensorView, kernel_blocks: int, offset: int) -> SlotPart:
     """Lay one block of a tensor out at `offset` in a slot: in the device's order of axes, but without gaps."""
-    axes = (Axis(block_size // view.tokens, view.block_stride), view.rows, view.heads, view.tiles)
+    axes = (Axis(kernel_blocks, view.block_stride), view.rows, view.heads, view.tiles)
     outermost_first = sorted(range(len(axes)), key=lambda axis: -axes[axis].stride)
     dense = {
         axis: view.width * prod(axes[inner].count for inner in outermost_first[position + 1 :])
@@ -56,7 +56,7 @@ class HostTier:
         for layer in layout.layers:
             self.parts[layer.name] = []
             for view in layer.views:
-                part = _part(view, layout.groups[layer.group].block_size, self._group_bytes[layer.group])
+                part = _part(view, layout.groups[layer.group].kernel_blocks(view), self._group_bytes[layer.group])
                 self.parts[layer.name].append(part)
                 self._group_bytes[layer.group] += part.saving.nbytes
         self.slot_bytes = layout.block_bytes

@@ -123,6 +123,7 @@ class MooncakeEngine:
                 if not self._registrations[covering]:
                     del self._registrations[covering]
                     self.raw.unregister_memory(covering.start)
+                    self.connected = False  # On Ascend, that call ends every connection.
 
     def name_of(self, address: str, boot: bytes) -> str:
         """The name under which Mooncake should reach the peer with this address and boot id.

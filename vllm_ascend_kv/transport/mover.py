@@ -91,6 +91,10 @@ class Mover:
             reader.post(partial(reader.add, read))
         return read
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
     def close(self) -> None:
         """Cancel every read, and wait until they have ended."""
         with self._lock:

@@ -281,9 +281,10 @@ class PeerReader:
         assert self._link is not None
         plans = joined(plans)
         for plan in plans:
-            self._staging.check_sources(plan.reversed())
+            self._staging.check_sources(plan.quantised().reversed())
         for plan in plans:
-            if not plan.repeats and not self._worker.options.verify:  # Only staged chunks have checksums.
+            # Only staged chunks can be quantised, or have checksums.
+            if not plan.repeats and not plan.quantiser and not self._worker.options.verify:
                 direct = self._link.reads_directly(plan)
                 if direct.any():
                     yield from self._link.batches(plan[direct])
@@ -295,7 +296,10 @@ class PeerReader:
         """Large chunks cost least, but a lone read needs several, so that one is packed while another moves."""
         wanted = plan.nbytes if len(self._reads) > 1 else max(plan.nbytes // SLOTS_PER_PEER, MIN_CHUNK_BYTES)
         wanted = min(wanted, MAX_CHUNK_RUNS * int(plan.length[0])) if plan.repeats else wanted
-        return min(wanted, self._staging.slot_bytes, self.peer.slot_bytes)
+        limit = min(wanted, self._staging.slot_bytes, self.peer.slot_bytes)
+        if plan.quantiser and limit < plan.quantiser.row_bytes:
+            raise ValueError(f"a staging slot of {limit} bytes cannot hold one token of a layer: raise 'staging_size'")
+        return limit
 
     def _start_pieces(self) -> None:
         """Start what the link and the slots have room for: packed chunks first, then each read's next piece in turn."""
@@ -416,10 +420,9 @@ class PeerReader:
         if packed := chunk.packed:
             chunk.request, chunk.sent = Free(packed.chunk, packed.lease), time.monotonic()
             self._send(chunk.request)  # Sent first, so that the peer's confirmation travels while we unpack.
-        copier = self._staging.copier
+        checksum = packed.checksum if packed and self._worker.options.verify else None
         try:
-            copier.copy([chunk.plan.unpacking(chunk.slot)])
-            if packed and self._worker.options.verify and copier.checksum([chunk.plan.reversed()]) != packed.checksum:
+            if not self._staging.unpack(chunk.plan, chunk.slot, checksum):
                 self.fail(chunk.read, ReadError("checksum", f"KV from {self.peer.address} arrived damaged"))
         except Exception as error:
             self.fail(chunk.read, ReadError("device", f"unpacking failed: {error}"))

@@ -57,6 +57,7 @@ class Staging:
         self, size: int, device: Device, regions: Sequence[Region], tensors: Sequence[torch.Tensor], both: bool
     ) -> None:
         sets = 2 if both else 1
+        self._device = device
         self.slot_bytes = size // (sets * SLOTS * SLOT_UNIT) * SLOT_UNIT
         self.buffer = device.allocate(sets * SLOTS * self.slot_bytes)
         region = self.buffer.region
@@ -68,3 +69,16 @@ class Staging:
     def check_sources(self, plan: Plan) -> None:
         """Raise ValueError unless every source run lies in the KV cache."""
         self._cache.check_sources([plan])
+
+    def unpack(self, plan: Plan, slot: int, checksum: int | None) -> bool:
+        """Put the plan's packed bytes in their targets. Returns False if they do not have that checksum."""
+        if plan.quantiser is None:
+            self.copier.copy([plan.unpacking(slot)])
+            return checksum is None or self.copier.checksum([plan.reversed()]) == checksum
+        if checksum is not None and self.copier.checksum([plan.unpacking(slot)]) != checksum:
+            return False
+        offset = slot - self.buffer.region.start
+        with torch.inference_mode(), self._device.side_stream():
+            plan.quantiser.in_place(self.buffer.tensor[offset : offset + plan.nbytes])
+        self.copier.copy([plan.quantised().unpacking(slot)])
+        return True

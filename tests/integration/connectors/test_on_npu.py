@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from harness.rig.engine import RigEngine, needs_load_errors, run
+from harness.rig.engine import RigEngine, run
 from harness.rig.fake_model import WrongKV, allocator, layers_of
 from harness.rig.handoffs import assert_hands_off, both_at_once
 from harness.rig.stores import serve, store_engine
@@ -39,7 +39,7 @@ def engines_on(name):
         pytest.param("Pull", {"allocate": allocator("split")}, {}, {}, id="pull"),
         pytest.param("Layerwise", {"hooks": "none", "block_size": 128}, {}, {}, id="no hooks"),
         pytest.param("Layerwise", {}, {"tp": 2}, {"allocate": allocator("hnd")}, id="unequal TP into HND"),
-        pytest.param("Layerwise", {"layers": HYBRID}, {}, {}, id="hybrid", marks=needs_load_errors),
+        pytest.param("Layerwise", {"layers": HYBRID}, {}, {}, id="hybrid"),
     ],
 )
 def test_a_handoff(name, connector, both, on_p, on_d):

@@ -8,6 +8,7 @@ from vllm.config import PoolerConfig
 from harness.rig.engine import IS_OLD_VLLM, RigEngine
 from harness.rig.fake_model import layers_of
 from harness.serving.evidence import handoff_config as config
+from harness.serving.pool import store_config
 from vllm_ascend_kv.memory.layout import Unsupported
 
 pytestmark = pytest.mark.both_vllms
@@ -33,9 +34,7 @@ def nz(value=True):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (setting("parallel_config", decode_context_parallel_size=2), "decode_context_parallel_size is 2"),
-        (setting("parallel_config", prefill_context_parallel_size=2), "prefill_context_parallel_size is 2"),
-        (setting("model_config", enable_sleep_mode=True), "--enable-sleep-mode"),
+        ({"tp": 2, "dcp": 2, "interleave": 5}, "--cp-kv-cache-interleave-size 5 does not divide"),
         (setting("cache_config", calculate_kv_scales=True), "--calculate-kv-scales"),
         (setting("cache_config", kv_sharing_fast_prefill=True), "--kv-sharing-fast-prefill"),
         (setting("cache_config", use_replayssm=True), "--use-replayssm"),
@@ -44,9 +43,8 @@ def nz(value=True):
         (setting("", additional_config={"hamming_sparse": {"enabled": True}}), "hamming_sparse"),
         (setting("model_config", pooler_config=PoolerConfig(seq_pooling_type="MEAN")), "this model's pooling"),
         (nz("false"), "enable_kv_nz must be true or false"),
-        (spec_named("AscendCircularBufferSpec"), "kind AscendCircularBufferSpec"),
+        (spec_named("AscendSinkSpec"), "kind AscendSinkSpec"),
         (spec_named("OffloadedSpec", store_on_host=True), "store_on_host"),
-        (spec_named("ReplayedSpec", prefix_replay_tokens=128), "prefix_replay_tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -60,16 +58,13 @@ def test_an_nz_engine_may_not_be_asked_to_prefill():
         RigEngine(config("both"), **nz())
 
 
-@pytest.mark.skipif(not IS_OLD_VLLM, reason="later releases can fail such a load")
-@pytest.mark.parametrize(
-    ("kind", "advice"), [("window", "groups; pass --disable-hybrid-kv-cache-manager"), ("state", "groups; use vLLM")]
-)
-@pytest.mark.parametrize("role", ["consumer", "both"])
-def test_vllm_023_does_not_load_into_several_groups(role, kind, advice):
-    with pytest.raises(Unsupported, match=advice):
-        RigEngine(config(role), layers=layers_of(kind, "full"))
+@pytest.mark.skipif(not IS_OLD_VLLM, reason="later releases tell a connector of sleep")
+def test_vllm_023_may_not_sleep():
+    with pytest.raises(Unsupported, match=r"--enable-sleep-mode needs vLLM 0\.35"):
+        RigEngine(config("consumer"), **setting("model_config", enable_sleep_mode=True))
 
 
-def test_sleep_is_declared_unsupported():
-    with RigEngine(config("consumer")) as d:
-        assert not d.scheduler.connector.supports_sleep_mode(d.config.kv_transfer_config)
+@pytest.mark.parametrize("settings", [{"tp": 2, "dcp": 2}, {"pcp": 2}], ids=["DCP", "PCP"])
+def test_the_store_keys_no_context_parallel_cache(settings):
+    with pytest.raises(Unsupported, match="the store does not support context parallelism"):
+        RigEngine(store_config("both"), layers=layers_of("mla"), **settings)

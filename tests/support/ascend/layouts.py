@@ -5,11 +5,12 @@ Each function takes a `Rank` and returns its layers.
 
 from dataclasses import dataclass, field
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import bfloat16, float8_e4m3fn, float16, float32, int8, uint8
 
-from harness.rig.engine import IS_OLD_VLLM, MAX_MODEL_LEN, specs
+from harness.rig.engine import IS_OLD_VLLM, MAX_MODEL_LEN, specs, token_shard
 from harness.rig.fake_model import FakeLayer
 
 N = 128  # Tokens in a kernel block.
@@ -22,6 +23,16 @@ class AscendMLAAttentionSpec(specs.MLAAttentionSpec):
     cache_sparse_sfa_c8: bool = False
     cache_sparse_sfa_hif8: bool = False
     indexer_cp_size: int = 1
+    sfa_dcp_replicated_indexer_size: int = 1
+
+
+class Share(NamedTuple):
+    """A rank's part of one tensor: its heads begin at `first_head`, and it has one of `shards` turns at the tokens."""
+
+    first_head: int = 0
+    shard: int = 0
+    shards: int = 1
+    interleave: int = 1
 
 
 @dataclass
@@ -32,6 +43,21 @@ class Entry:
     views: list = None  # The same bytes as [kernel blocks, rows, heads, ...], if the tensors are not that already.
     tokens_per_row: int = 1
     aliases: tuple = ()
+    shares: list = None  # For each view. By default the rank has all tokens.
+    first_head: int = 0
+    module: object = None  # As in vLLM's `static_forward_context`.
+    converted: object = lambda index, head, sent: sent  # What one head's bytes on P become on D.
+
+    @property
+    def tensors(self):
+        return self.cache if isinstance(self.cache, tuple | list) else [self.cache]
+
+    @property
+    def logical_views(self):
+        return self.views or self.tensors
+
+    def share(self, index):
+        return self.shares[index] if self.shares else Share(self.first_head)
 
 
 @dataclass
@@ -40,16 +66,24 @@ class Rank:
     index: int = 0
     seed: int = 0
     blocks: int = 12
+    dcp: int = 1
+    pcp: int = 1
+    pcp_index: int = 0
+    interleave: int = N
     allocations: list = field(default_factory=list)
 
     @property
     def heads(self):
         return HEADS // self.tp
 
+    def token_share(self):
+        return Share(0, *token_shard(self.tp, self.index, self.pcp, self.pcp_index, self.dcp), self.interleave)
+
     def raw(self, nbytes, replicated=False):
+        """Ranks get the same bytes if they give the same true `replicated`, or else have the same TP rank."""
         memory = torch.empty(nbytes + ALIGNMENT, dtype=int8)
         memory = memory[-memory.data_ptr() % ALIGNMENT :][:nbytes]
-        seed = hash((self.seed, len(self.allocations), 0 if replicated else self.index))
+        seed = hash((self.seed, len(self.allocations), -replicated if replicated else self.index))
         memory.view(torch.int64).random_(-(2**63), None, generator=torch.Generator().manual_seed(seed))
         self.allocations.append(memory)
         return memory
@@ -77,7 +111,12 @@ def pages(raw, pitch, *parts):
 
 
 def attention(rank, cache, index=0, kind="full", block_size=N, heads=HEADS, group="", **fields):
-    common = {"block_size": block_size, "num_kv_heads": heads // rank.tp, "head_size": 128, "dtype": cache[0].dtype}
+    common = {
+        "block_size": block_size,
+        "num_kv_heads": max(1, heads // rank.tp),
+        "head_size": 128,
+        "dtype": cache[0].dtype,
+    }
     if not IS_OLD_VLLM:
         spec = specs.AttentionSpec(**common)
     elif kind == "window":
@@ -85,12 +124,15 @@ def attention(rank, cache, index=0, kind="full", block_size=N, heads=HEADS, grou
     else:
         spec = specs.FullAttentionSpec(**common)
     layer = FakeLayer(f"model.layers.{index}.self_attn.attn", kind, heads, window=200, group=group)
-    return Entry(layer, spec, cache, **fields)
+    return Entry(layer, spec, cache, first_head=rank.index * heads // rank.tp, **fields)
 
 
 def latent(cache, name="0.self_attn.attn", views=None, ratio=1, window=0, block_size=N, group="", **flags):
     sizes = {"compress_ratio": ratio} if IS_OLD_VLLM else {"tokens_per_state": ratio}
-    spec = AscendMLAAttentionSpec(
+    kind = AscendMLAAttentionSpec
+    if window and IS_OLD_VLLM:
+        kind, flags = specs.SlidingWindowMLASpec, flags | {"sliding_window": window}
+    spec = kind(
         block_size=block_size if IS_OLD_VLLM else block_size * ratio,
         num_kv_heads=1,
         head_size=cache[0].shape[-1],
@@ -206,7 +248,7 @@ def gdn(rank, paged):
     views = [tensor.flatten(1)[:, None, None] for tensor in state]
     return [
         attention(rank, cache, 1, block_size=4 * N, heads=2),
-        Entry(FakeLayer("model.layers.0.linear_attn", "state"), spec, state, views),
+        Entry(FakeLayer("model.layers.0.linear_attn", "state"), spec, state, views, first_head=rank.index),
     ]
 
 

@@ -25,8 +25,9 @@ from tests.support.npu.stand_in import stand_in_npu
 from tests.support.transport import hccl, llm_datadist, mooncake_ascend
 from vllm_ascend_kv.control.channel import Channel
 from vllm_ascend_kv.control.trust import Trust
+from vllm_ascend_kv.memory.describing import LayerSpec, describe
 from vllm_ascend_kv.memory.device import device_of, npu_count, open_device
-from vllm_ascend_kv.memory.layout import CacheGroup, LayerSpec, describe
+from vllm_ascend_kv.memory.layout import CacheGroup
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.options.connectors import HandoffOptions, parse_options
 from vllm_ascend_kv.transport import mooncake_engine

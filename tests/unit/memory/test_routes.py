@@ -11,10 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_ascend_kv.memory.copier import Copier
+from vllm_ascend_kv.memory.describing import LayerSpec, describe, regions_of
 from vllm_ascend_kv.memory.device import Device
-from vllm_ascend_kv.memory.layout import NULL_BLOCK, CacheGroup, LayerSpec, Unsupported, describe, regions_of
+from vllm_ascend_kv.memory.layout import NULL_BLOCK, CacheGroup, Unsupported
 from vllm_ascend_kv.memory.plan import Region
-from vllm_ascend_kv.memory.routes import Planner, find_routes
+from vllm_ascend_kv.memory.planner import Planner
+from vllm_ascend_kv.memory.routes import find_routes
 
 ORDERS = ("token-major", "head-major", "paged", "paged head-major", "padded", "interleaved")
 

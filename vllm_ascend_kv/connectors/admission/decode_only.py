@@ -1,4 +1,4 @@
-"""What vllm-ascend's settings mean for a decode engine: whether it can prefill, and how it preempts.
+"""What vllm-ascend's settings mean for an engine: whether it can prefill or decode, and how it preempts.
 
 Everything here follows from the configuration, so the API server and the scheduler come to the same answer.
 """
@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from vllm_ascend_kv.connectors import compat
-from vllm_ascend_kv.connectors.engine import uses_nz
+from vllm_ascend_kv.connectors import compat, quantised
+from vllm_ascend_kv.connectors.layers import uses_nz
 from vllm_ascend_kv.memory.layout import Unsupported
 
 if TYPE_CHECKING:
@@ -29,6 +29,14 @@ def why_no_prefill(vllm_config: VllmConfig) -> str:
         return "with enable_kv_nz, a prefill writes the cache in another order than decoding reads it"
     if not is_decoder:
         return ""
+    if quantised.uses_c8(vllm_config):
+        return "with a C8 cache, vllm-ascend computes attention only in decoding steps"
+    if (
+        quantised.uses_fa_quant(vllm_config)
+        and compat.fa_quant_is_int8(vllm_config)
+        and not _is_sparse(vllm_config.model_config)
+    ):
+        return "with FA-quant, a prefill writes the cache without its scales"
     if _has_dropped_mla_weights(vllm_config):
         return (
             "vllm-ascend has freed the W8A8 weights that MLA's prefill needs, "
@@ -39,6 +47,18 @@ def why_no_prefill(vllm_config: VllmConfig) -> str:
     if uses_recompute_scheduler(vllm_config) and vllm_config.model_config.is_moe and not _appends_prefills(vllm_config):
         return "with recompute_scheduler_enable, a mixture of experts is set up for decoding steps only"
     return ""
+
+
+def why_no_decode(vllm_config: VllmConfig) -> str:
+    """Why this engine gives wrong tokens in a step where each request has one. Empty if it does not."""
+    if quantised.uses_c8(vllm_config) and vllm_config.kv_transfer_config.is_kv_producer:
+        return "with a C8 model, vllm-ascend skips a producer's attention in decoding steps"
+    return ""
+
+
+def computes_first_token(vllm_config: VllmConfig) -> bool:
+    """Whether a prompt of one token counts as a decoding step. For MLA it always does."""
+    return not quantised.uses_c8(vllm_config)
 
 
 def uses_recompute_scheduler(vllm_config: VllmConfig) -> bool:

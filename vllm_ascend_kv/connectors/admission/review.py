@@ -10,7 +10,6 @@ import logging
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm.platforms import current_platform
-from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.connectors.admission.block_ledger import BlockLedger, Pins
@@ -52,10 +51,13 @@ class Admission:
     def __init__(self, vllm_config: VllmConfig, groups: list[CacheGroup]) -> None:
         self.groups = groups
         self.why_no_prefill = ""  # Empty if this engine can prefill.
+        self.why_no_decode = ""  # Empty if it can compute a step in which each request has one token.
+        self.computes_first_token = True  # Whether it can compute a prompt of one token, even if it cannot prefill.
         self.in_flight = compat.InFlight(vllm_config)
-        self.scheduler = SchedulerAccess()
+        self.scheduler = SchedulerAccess(len(groups))
         self.ledger = BlockLedger(vllm_config, groups, self.scheduler.preempts)
         self.identity = IdentityTracker(vllm_config)
+        self.spoiled: list[str] = []  # The requests whose KV the latest step leaves wrong: see `_spoiled_by`.
         self._refused: dict[str, str] = {}  # By request id: the reason, until the request ends.
         self._unreported: set[str] = set()  # Loads whose end vLLM waits for.
         self._aborted_loads: dict[str, Pins] = {}  # Loads of ended requests, which may still write to these blocks.
@@ -83,7 +85,8 @@ class Admission:
             if recorder is None:
                 return MISS  # A partial hit must not win over a sibling's whole one.
             self.refuse(request, "cannot_prefill", reason, recorder)
-            if self.scheduler.end_with_error(request, f"The decode engine refuses this request: {reason}."):
+            role = "prefill" if self.why_no_decode else "decode"
+            if self.scheduler.end_with_error(request, f"The {role} engine refuses this request: {reason}."):
                 return WAIT
             match = Match(request.num_tokens - local_hit, True)  # A load that will fail, which ends the request.
         if match.tokens is None or request.request_id in self._aborted_loads:
@@ -99,10 +102,14 @@ class Admission:
             logger.error("Refusing request %r: %s", request.request_id, reason)
 
     def _objection(self, request: Request, local_hit: int, match: Match) -> str:
-        """Why the engine cannot compute what the hits leave; empty if it can. Any engine can compute the last token."""
-        if not self.why_no_prefill or request.num_tokens == 1:
+        """Why the engine cannot compute what the hits leave; empty if it can."""
+        if self.why_no_decode and not (request.kv_transfer_params or {}).get("do_remote_decode"):
+            return f"it is no hand-off's prefill, and this engine cannot decode ({self.why_no_decode})"
+        if not self.why_no_prefill or (request.num_tokens == 1 and self.computes_first_token):
             return ""
-        if compat.skips_external_kv(request):
+        if request.num_tokens == 1:
+            need = "its prompt has only one token"
+        elif compat.skips_external_kv(request):
             need = "it asks for the whole prompt to be computed, as for prompt log-probabilities"
         elif match.tokens is None or local_hit + match.tokens >= request.num_tokens - 1:
             return ""
@@ -128,6 +135,27 @@ class Admission:
             self.in_flight.add(output)
             self.ledger.scheduled(output)
             self.scheduler.finish(compat.ended_without_notice(output))
+            self.spoiled = self._spoiled_by(output) if self.why_no_decode else []
+            for request_id in self.spoiled:
+                self.ledger.block_pool.evict_blocks(set(self.scheduler.blocks_of(request_id)) - {NULL_BLOCK})
+
+    def _spoiled_by(self, output: SchedulerOutput) -> list[str]:
+        """An engine that cannot decode writes no KV in a step of single tokens. Returns the requests that this harms.
+
+        It harms none if each is the last token of a prompt, which D computes itself, and fills no block for the prefix
+        cache. Otherwise it may harm all, since they can share that block.
+        """
+        if any(tokens != 1 for tokens in output.num_scheduled_tokens.values()):
+            return []
+        step = list(compat.scheduled_requests(output))
+        is_harmless = all(
+            self.scheduler.is_prompt_done(each.request_id, each.stop)
+            and each.stop % group.block_size
+            and not group.recurrent
+            for each in step
+            for group in self.groups
+        )
+        return [] if is_harmless else [each.request_id for each in step]
 
     def received(self, request_ids: set[str]) -> None:
         """These loads have ended. Those of requests that vLLM has forgotten are taken out of the set."""
@@ -143,15 +171,12 @@ class Admission:
         self.scheduler.ended(request)
         if request.request_id in self._unreported:
             self._unreported.remove(request.request_id)
-            self._aborted_loads[request.request_id] = self.ledger.pin(self.scheduler.blocks_of(request))
+            self._aborted_loads[request.request_id] = self.ledger.pin(self.scheduler.blocks_of(request.request_id))
             self.scheduler.forget_aborted_load(request)
 
 
 def blocks_between(groups: list[CacheGroup], tables: tuple[list[int], ...], start: int, stop: int) -> list[int]:
     """The blocks that a load of these tokens writes."""
     return [
-        block
-        for group, table in zip(groups, tables, strict=True)
-        for block in table[start // group.block_size : cdiv(stop, group.block_size)]
-        if block != NULL_BLOCK
+        block for group, table in zip(groups, tables, strict=True) for block in group.loaded_blocks(table, start, stop)
     ]

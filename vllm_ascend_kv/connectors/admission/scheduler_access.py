@@ -7,7 +7,7 @@
 - Forgetting a preempted request that vllm-ascend 0.23 has ended. It keeps the request, so the engine never idles.
 - Knowing whether it preempts at all.
 
-No other module holds the scheduler, and none of vLLM's code is replaced.
+No other module holds the scheduler. Only `compat.allow_hybrid_load_errors` replaces any of its code.
 """
 
 from __future__ import annotations
@@ -35,12 +35,13 @@ class SchedulerAccess:
     It finds the scheduler on the call stack, so it must be made while the scheduler constructs its connector.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, groups: int) -> None:
         callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
         scheduler = next((caller for caller in callers if isinstance(caller, SchedulerInterface)), None)
         if scheduler is None:
             raise RuntimeError("a connector's scheduler half can only be created by vLLM's scheduler")
         self._scheduler: Scheduler = weakref.proxy(scheduler)
+        compat.allow_hybrid_load_errors(self._scheduler, groups)
         self._overriding: set[str] = set()  # The requests for which the policy `recompute` is suspended.
 
     def is_for(self, vllm_config: VllmConfig) -> bool:
@@ -86,11 +87,12 @@ class SchedulerAccess:
         else:
             self._scheduler.requests.pop(id(connector), None)
 
-    def blocks_of(self, request: Request) -> list[int]:
+    def blocks_of(self, request_id: str) -> list[int]:
         """All the request's blocks. `request_finished` gets only those of computed tokens: none after a failed load."""
-        return [
-            block for table in self._scheduler.kv_cache_manager.get_block_ids(request.request_id) for block in table
-        ]
+        return [block for table in self._scheduler.kv_cache_manager.get_block_ids(request_id) for block in table]
+
+    def is_prompt_done(self, request_id: str, tokens: int) -> bool:
+        return tokens >= self._scheduler.requests[request_id].num_prompt_tokens
 
     def forget_aborted_load(self, request: Request) -> None:
         """For `request_finished`. The caller has pinned the blocks, and must hide the load's end from vLLM."""

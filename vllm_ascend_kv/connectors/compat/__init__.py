@@ -6,6 +6,7 @@ Callers import this package and write `compat.name`.
 
 from vllm_ascend_kv.connectors.compat.ascend import (
     can_keep_mlapo_prefill_weights,
+    fa_quant_is_int8,
     has_ascend,
     kernel_release,
     mlapo_default,
@@ -13,11 +14,16 @@ from vllm_ascend_kv.connectors.compat.ascend import (
 )
 from vllm_ascend_kv.connectors.compat.caches import (
     cache_groups,
+    context_shard,
+    context_shards,
+    convolution_has_channels_first,
+    indexer_shards,
     is_a,
+    is_draft_layer,
     is_tp_replicated,
     layer_specs,
     max_tp_shards,
-    require_load_errors,
+    replicates_indexer,
     tokens_per_row,
 )
 from vllm_ascend_kv.connectors.compat.config import (
@@ -29,6 +35,7 @@ from vllm_ascend_kv.connectors.compat.config import (
     uses_replayssm,
 )
 from vllm_ascend_kv.connectors.compat.connector_api import (
+    ANNOUNCES_SLEEP,
     CAN_FAIL_REQUESTS,
     FAILED_ALLOCATION_BLOCKS_LOADS,
     STATS_NEED_A_WORKER,
@@ -37,6 +44,7 @@ from vllm_ascend_kv.connectors.compat.connector_api import (
     registers_memory,
     transfer_results,
 )
+from vllm_ascend_kv.connectors.compat.hybrid_load_errors import allow_hybrid_load_errors
 from vllm_ascend_kv.connectors.compat.requests import (
     clear_hit_limit,
     drop_last_prompt_token,
@@ -58,6 +66,7 @@ from vllm_ascend_kv.connectors.compat.scheduler import (
 )
 
 __all__ = [
+    "ANNOUNCES_SLEEP",
     "CAN_FAIL_REQUESTS",
     "FAILED_ALLOCATION_BLOCKS_LOADS",
     "STATS_NEED_A_WORKER",
@@ -65,22 +74,29 @@ __all__ = [
     "InFlight",
     "ScheduledRequest",
     "aborted_loads",
+    "allow_hybrid_load_errors",
     "cache_groups",
     "caches_all_mamba_states",
     "calculates_kv_scales",
     "can_end_with_error",
     "can_keep_mlapo_prefill_weights",
     "clear_hit_limit",
+    "context_shard",
+    "context_shards",
+    "convolution_has_channels_first",
     "draft_lookahead",
     "drop_last_prompt_token",
     "ended_without_notice",
     "ends_in_media",
     "event_extra_keys",
+    "fa_quant_is_int8",
     "has_ascend",
     "has_auxiliary_outputs",
     "head_major_pairs",
     "hit_sources",
+    "indexer_shards",
     "is_a",
+    "is_draft_layer",
     "is_tensorized",
     "is_tp_replicated",
     "kernel_release",
@@ -89,8 +105,8 @@ __all__ = [
     "mlapo_default",
     "never_preempts",
     "registers_memory",
+    "replicates_indexer",
     "request_error",
-    "require_load_errors",
     "restart_if_load_failed",
     "scheduled_requests",
     "skips_external_kv",

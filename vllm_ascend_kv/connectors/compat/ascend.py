@@ -1,7 +1,13 @@
 """How the releases of vllm-ascend differ. These go by version number, since a configuration does not show them."""
 
+from __future__ import annotations
+
 import os
-from importlib import metadata
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
 def ascend_release() -> str:
@@ -32,6 +38,13 @@ def can_keep_mlapo_prefill_weights() -> bool:
 def sparse_c8_drops_prefill_weights() -> bool:
     """Under `enable_sparse_sfa_c8`, only 0.23 frees the weights that a prefill needs."""
     return _is_023()
+
+
+def fa_quant_is_int8(vllm_config: VllmConfig) -> bool:
+    """Whether a decoder's FA-quant cache is int8, and not A5's fp8. 0.23 goes by the chip, and 0.35 by a flag."""
+    if _is_023():
+        return import_module("vllm_ascend.utils").get_ascend_device_type().name != "A5"
+    return vllm_config.cache_config.cache_dtype == "int8"
 
 
 def _is_023() -> bool:

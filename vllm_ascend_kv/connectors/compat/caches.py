@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import TYPE_CHECKING, Any
 
-from vllm_ascend_kv.connectors.compat.connector_api import CAN_FAIL_REQUESTS
+from vllm.v1 import kv_cache_interface
+
 from vllm_ascend_kv.memory.layout import CacheGroup, Unsupported
 
 if TYPE_CHECKING:
+    from vllm.config import ParallelConfig, VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 
@@ -16,7 +20,7 @@ VllmCacheGroup = Any
 
 # Kinds of cache that cannot move. They are matched against class names,
 # so that vllm-ascend's subclasses count and absent classes do no harm.
-_UNSUPPORTED_KINDS = ("RSWA", "DFlash", "CircularBuffer", "KPoolTail", "Sink", "HiSparse", "Cross", "HiddenState")
+_UNSUPPORTED_KINDS = ("RSWA", "Sink", "HiSparse", "Cross", "HiddenState")
 
 
 def is_a(thing: object, name: str) -> bool:
@@ -34,10 +38,7 @@ def layer_specs(group: VllmCacheGroup) -> dict[str, KVCacheSpec]:
 
 def tokens_per_row(spec: KVCacheSpec) -> int:
     """How many tokens share one row of the cache: more than one only if it is compressed."""
-    if not hasattr(spec, "tokens_per_state") and getattr(spec, "compress_ratio", 1) > 1:
-        # On 0.23, vllm-ascend counts such a cache's blocks in rows, and vLLM counts them in tokens.
-        raise Unsupported("compressed KV caches (DeepSeek V4) need vLLM 0.35")
-    ratio = getattr(spec, "tokens_per_state", 1)
+    ratio = getattr(spec, "tokens_per_state", getattr(spec, "compress_ratio", 1))  # 0.35's name, and 0.23's.
     if ratio != int(ratio):
         raise Unsupported(f"a cache with {ratio} tokens for each entry is not supported")
     return max(1, int(ratio))
@@ -53,51 +54,91 @@ def max_tp_shards(spec: KVCacheSpec) -> int | None:
     return getattr(spec, "max_tp_shards", None)
 
 
-def cache_groups(kv_cache_config: KVCacheConfig) -> list[CacheGroup]:
+def indexer_shards(spec: KVCacheSpec) -> int:
+    """Among how many TP ranks a sparse indexer's tokens are split. Only vllm-ascend 0.35 can do so."""
+    return getattr(spec, "indexer_cp_size", 1)
+
+
+def replicates_indexer(spec: KVCacheSpec) -> bool:
+    """Whether every context-parallel rank holds a sparse indexer whole. In 0.23 it shares its layer with sharded KV."""
+    return getattr(spec, "sfa_dcp_replicated_indexer_size", 1) > 1
+
+
+def context_shards(group: VllmCacheGroup, parallel: ParallelConfig) -> int:
+    """Among how many ranks context parallelism splits the group's tokens. In 0.35, PCP alone splits none."""
+    if hasattr(group, "dcp_sharded"):
+        return parallel.decode_context_parallel_size if group.dcp_sharded else 1
+    if is_a(_kind_of_old(group), "Mamba"):
+        return 1
+    return parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+
+
+def context_shard(parallel: ParallelConfig) -> int:
+    """Which of those shards this worker holds."""
+    tp_size, pcp_size = parallel.tensor_parallel_size, parallel.prefill_context_parallel_size
+    dcp_size = parallel.decode_context_parallel_size
+    pcp_rank, tp_rank = divmod(parallel.rank % (pcp_size * tp_size), tp_size)
+    # 0.23 has PCP times DCP shards. 0.35 has DCP of them, which span the PCP ranks first.
+    within_tp = dcp_size // pcp_size if hasattr(kv_cache_interface, "KVCacheGroup") else dcp_size
+    return pcp_rank * within_tp + tp_rank % within_tp
+
+
+def convolution_has_channels_first() -> bool:
+    return os.getenv("VLLM_SSM_CONV_STATE_LAYOUT") == "DS"
+
+
+def is_draft_layer(vllm_config: VllmConfig, name: str) -> bool:
+    """0.35 marks a draft's modules. In 0.23 they have a prefix, or are numbered on from the target's layers."""
+    if vllm_config.speculative_config is None:
+        return False
+    module = vllm_config.compilation_config.static_forward_context.get(name)
+    if hasattr(module, "is_draft_layer"):
+        return module.is_draft_layer
+    number = re.search(r"\blayers\.(\d+)\.", name)
+    is_later = number is not None and int(number[1]) >= vllm_config.model_config.get_total_num_hidden_layers()
+    return is_later or not {"draft_model", "mtp"}.isdisjoint(name.split("."))
+
+
+def cache_groups(kv_cache_config: KVCacheConfig, vllm_config: VllmConfig) -> list[CacheGroup]:
     """Our description of each cache group. Raises `Unsupported` for a kind of cache that cannot move."""
-    return [_cache_group(group) for group in kv_cache_config.kv_cache_groups]
+    return [_cache_group(group, vllm_config) for group in kv_cache_config.kv_cache_groups]
 
 
-def _cache_group(group: VllmCacheGroup) -> CacheGroup:
-    specs = list(layer_specs(group).values())
+def _kind_of_old(group: VllmCacheGroup) -> KVCacheSpec:
+    """Not from `layer_specs`, which is empty on a pipeline stage that has no layer of this group."""
+    return next(iter(getattr(group.kv_cache_spec, "kv_cache_specs", {}).values()), group.kv_cache_spec)
+
+
+def _cache_group(group: VllmCacheGroup, vllm_config: VllmConfig) -> CacheGroup:
+    specs, row_tokens = list(layer_specs(group).values()), 1
     if hasattr(group, "manager_config"):
         kind, settings, block_size = group.manager_cls, group.manager_config.params, group.block_size
     else:
-        # Not from `specs`, which is empty on a pipeline stage that has no layer of this group.
-        per_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
-        kind = settings = next(iter(per_layer.values()), group.kv_cache_spec)
-        block_size = group.kv_cache_spec.block_size
+        kind = settings = _kind_of_old(group)
+        row_tokens = tokens_per_row(kind)  # vllm-ascend 0.23 counts a compressed cache's blocks in whole rows.
+        block_size = group.kv_cache_spec.block_size * row_tokens
+    block_size *= context_shards(group, vllm_config.parallel_config)
     for thing in (kind, *specs):
         if any(is_a(thing, name) for name in _UNSUPPORTED_KINDS):
             raise _unknown_kind(thing)
-    for flag in ("host_resident", "prefix_replay_tokens", "store_on_host"):
+    for flag in ("host_resident", "store_on_host"):
         if any(getattr(thing, flag, False) for thing in (group, *specs)):
             raise Unsupported(f"KV caches with {flag} cannot move")
-    for setting in ("indexer_cp_size", "sfa_dcp_replicated_indexer_size"):
-        if (size := max((getattr(spec, setting, 1) for spec in specs), default=1)) > 1:
-            raise Unsupported(f"context parallelism is not supported: {setting} is {size}")
     if not getattr(group, "enable_kv_transfer", True):
         raise Unsupported("this model has a KV cache group that opts out of transfers")
     if is_a(kind, "Mamba"):
         return CacheGroup(block_size, recurrent=True)
+    if is_a(kind, "CircularBuffer"):  # Like a state, its one block serves the whole request and cannot step back.
+        return CacheGroup(vllm_config.model_config.max_model_len, recurrent=True)
     if is_a(kind, "SlidingWindow"):
-        return CacheGroup(block_size, reach=settings.sliding_window - 1 + getattr(settings, "extra_retained_tokens", 0))
+        reach = settings.sliding_window - 1 + getattr(settings, "extra_retained_tokens", 0)
+        return CacheGroup(block_size, reach, replayed=not getattr(group, "prefix_cacheable", True))
     if is_a(kind, "ChunkedLocal"):
         return CacheGroup(block_size, reach=settings.attention_chunk_size)
     if is_a(kind, "FullAttention"):
-        return CacheGroup(block_size)
+        return CacheGroup(block_size, row_tokens=row_tokens)
     raise _unknown_kind(kind)
 
 
 def _unknown_kind(thing: object) -> Unsupported:
     return Unsupported(f"KV caches of the kind {getattr(thing, '__name__', type(thing).__name__)} cannot move")
-
-
-def require_load_errors(groups: list[CacheGroup]) -> None:
-    """Refuse a model whose failed loads this vLLM could not survive."""
-    if len(groups) > 1 and not CAN_FAIL_REQUESTS:
-        recurrent = any(group.recurrent for group in groups)
-        raise Unsupported(
-            "this vLLM crashes on a KV load error when a model has several cache groups; "
-            + ("use vLLM 0.35" if recurrent else "pass --disable-hybrid-kv-cache-manager, or use vLLM 0.35")
-        )

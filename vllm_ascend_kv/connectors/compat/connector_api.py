@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-# 0.23 takes a load error as a list of blocks, which crashes the scheduler of a model with several cache groups.
+# 0.23 takes a load error only as a list of blocks.
 CAN_FAIL_REQUESTS = hasattr(base, "KVConnectorTransferResults")
 # 0.23 asks the scheduler's connector for statistics only in steps where a worker returned some.
 STATS_NEED_A_WORKER = not CAN_FAIL_REQUESTS
@@ -14,6 +14,8 @@ FAILED_ALLOCATION_BLOCKS_LOADS = not CAN_FAIL_REQUESTS
 LOSES_WAITING_REQUESTS = not CAN_FAIL_REQUESTS
 # 0.35 keeps stepping while a connector says that it has work. 0.23 steps only while it has requests.
 STEPS_FOR_CONNECTORS = hasattr(base.KVConnectorBase_V1, "has_pending_push_work")
+# 0.23 puts an engine to sleep without calling its connectors.
+ANNOUNCES_SLEEP = hasattr(base.KVConnectorBase_V1, "unregister_kv_caches")
 
 
 def transfer_results(received: set[str], failed: set[str]) -> Any:

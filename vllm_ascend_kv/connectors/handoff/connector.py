@@ -14,7 +14,8 @@ from vllm_ascend_kv.connectors.admission import decode_only
 from vllm_ascend_kv.connectors.base import BaseConnector
 from vllm_ascend_kv.connectors.handoff.scheduler import HandoffScheduler
 from vllm_ascend_kv.connectors.handoff.worker import HandoffWorker
-from vllm_ascend_kv.connectors.identity.fingerprint import expects_weight_updates, fingerprint
+from vllm_ascend_kv.connectors.identity.fingerprint import expects_weight_updates, handoff_fingerprint
+from vllm_ascend_kv.connectors.layers import LayerCache
 from vllm_ascend_kv.engine_info import CHANGING_WEIGHTS, EngineInfo
 from vllm_ascend_kv.memory.layout import Unsupported
 from vllm_ascend_kv.options.connectors import handoff_options
@@ -62,7 +63,7 @@ class AscendKVLayerwiseConnector(BaseConnector):
         config = vllm_config.kv_transfer_config
         identity = {}
         with contextlib.suppress(OptionError):  # An API server on a host of its own may not have the weights.
-            identity = fingerprint(vllm_config, handoff_options(config))
+            identity = handoff_fingerprint(vllm_config, handoff_options(config))
             if expects_weight_updates(vllm_config):
                 identity["weights"] = CHANGING_WEIGHTS
         scheduler = "recompute" if decode_only.uses_recompute_scheduler(vllm_config) else ""
@@ -89,15 +90,49 @@ class AscendKVLayerwiseConnector(BaseConnector):
         # The hand-off begins now, or from a later `update_connector_output` if the workers must report first.
         self._admission.identity.when_known(request, self._scheduler.add)
 
+    def may_load_async(self, request: Request) -> bool:
+        if request.num_preemptions:
+            return self.has_preempted_request(request.request_id)
+        params = request.kv_transfer_params or {}
+        has_prefiller = params.get("do_remote_prefill") and not params.get("prefill_failed")
+        return bool(has_prefiller) and self._kv_transfer_config.is_kv_consumer
+
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """A load brings the recurrent state, so the attention blocks that D has cached beyond its own state count.
+
+        It would not bring a window's blocks before that hit. And when nothing is left to load, vLLM goes back to the
+        state's position and computes from there without asking again, which only an engine that can prefill may do.
+        """
+        has_windows = any(group.reach is not None for group in self._admission.groups)
+        return self._kv_transfer_config.is_kv_consumer and not has_windows and not self._admission.why_no_prefill
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        """Unless a load names the windows under bounded replay, vLLM cuts it short and computes them again."""
+        return tuple(index for index, group in enumerate(self._admission.groups) if group.replayed)
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.will_free_blocks
+
     # A worker's calls.
 
-    def register_kv_caches(self, kv_caches: dict[str, engine.LayerCache]) -> None:
+    def register_kv_caches(self, kv_caches: dict[str, LayerCache]) -> None:
         cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
         self.shutdown()  # A runner that profiles with a small cache registers twice.
         self._require_first_place()
         layerwise = self.LAYERWISE or self._options.use_layerwise
         swaps = self._needs_swap_space()
         self._worker = HandoffWorker(self._vllm_config, cache, self._options, self._recorder, layerwise, swaps)
+
+    def unregister_kv_caches(self) -> None:
+        super().unregister_kv_caches()
+        if self._worker:
+            self._worker.sleep()
+
+    def restore_kv_caches(self) -> None:
+        super().restore_kv_caches()
+        if self._worker:
+            self._worker.wake()
 
     def _require_first_place(self) -> None:
         """On an engine that cannot prefill, no other package's store may come before the hand-off.
@@ -132,7 +167,7 @@ class AscendKVLayerwiseConnector(BaseConnector):
         """Nothing to wait for: a request runs only when its whole load is confirmed."""
 
     def save_kv_layer(
-        self, layer_name: str, kv_layer: engine.LayerCache, attn_metadata: AttentionMetadata, **kwargs: Any
+        self, layer_name: str, kv_layer: LayerCache, attn_metadata: AttentionMetadata, **kwargs: Any
     ) -> None:
         if self._worker:
             self._worker.layer_done(layer_name)

@@ -65,10 +65,15 @@ class PrefillSide:
         self._held: dict[str, Pins] = {}
         self._by_offer: dict[str, _Prefill] = {}  # The values of `_prefills`, by offer.
         self._held_blocks = 0
+        self._held_at = 0.0  # When a finished request last joined `_held`.
 
     @property
     def holds_finished_blocks(self) -> bool:
         return bool(self._held)
+
+    def expects_release(self) -> bool:
+        """D normally releases an offer within moments. After a heartbeat, waiting for it is worse than preempting."""
+        return bool(self._held) and time.monotonic() < self._held_at + self._context.protocol.timing.heartbeat
 
     def add(self, request: Request, params: TransferParams) -> None:
         context = self._context
@@ -102,6 +107,8 @@ class PrefillSide:
         self._prefills[request.request_id] = self._by_offer[offer.id] = prefill
         if tokens and recurrent:
             compat.drop_last_prompt_token(request)
+        if context.admission.why_no_decode:
+            request.max_tokens = 1
         if params.invitation:
             # Our proxy leaves the client's limit in the request where that limit decides how the prompt is truncated.
             request.max_tokens = 1
@@ -146,6 +153,10 @@ class PrefillSide:
             while prefill.offer.attempt < prefill.request.num_preemptions and not prefill.is_pinned:
                 self.book.withdraw(prefill.offer.name)
                 self._unschedule(prefill)
+        for request_id in self._context.admission.spoiled:
+            if prefill := self._prefills.get(request_id):
+                self.book.finish(prefill.offer.name, None, time.monotonic())
+                self._forget(prefill)
         for scheduled in compat.scheduled_requests(output):
             prefill = self._prefills.get(scheduled.request_id)
             if prefill and not prefill.is_pinned and (scheduled.admitted or prefill.scheduled < prefill.tokens):
@@ -160,10 +171,12 @@ class PrefillSide:
             self._ledger.begin_prefill(prefill.request)
             if prefill.cached_tokens is None:
                 prefill.cached_tokens = scheduled.start
-        for group, table, new in zip(self._context.groups, prefill.blocks, scheduled.blocks or (), strict=False):
+        groups = self._context.groups
+        may_step_back = any(group.loses_a_block_at(prefill.tokens) for group in groups)  # See `Admission.loadable`.
+        for group, table, new in zip(groups, prefill.blocks, scheduled.blocks or (), strict=False):
             needed = group.needed_blocks(prefill.tokens)
-            if group.loses_a_block_at(prefill.tokens):  # D may load one token less: see `Admission.loadable`.
-                needed = range(needed.start - 1, needed.stop)
+            if may_step_back and group.reach is not None:
+                needed = range(group.needed_blocks(prefill.tokens - 1).start, needed.stop)
             kept = [block if position in needed else NULL_BLOCK for position, block in enumerate(new, len(table))]
             table += kept
             if group.reach is not None:  # vLLM frees a window's blocks unannounced as it moves on.
@@ -207,6 +220,7 @@ class PrefillSide:
             blocks = [pin.block_id for pin in prefill.pins]
         if is_held := self.book.finish(prefill.offer.name, blocks, time.monotonic()):
             self._held[prefill.offer.id] = prefill.pins
+            self._held_at = time.monotonic()
             prefill.pins = []
             self._count_held(len(blocks or ()))
         self._forget(prefill)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.connectors import engine
 from vllm_ascend_kv.connectors.admission.review import MISS, Admission, Match
 from vllm_ascend_kv.connectors.handoff.context import SchedulerContext
 from vllm_ascend_kv.connectors.handoff.decode import DecodeSide
 from vllm_ascend_kv.connectors.handoff.metadata import HandoffHandshake, HandoffMetadata
 from vllm_ascend_kv.connectors.handoff.prefill import PrefillSide
-from vllm_ascend_kv.connectors.identity.fingerprint import fingerprint
+from vllm_ascend_kv.connectors.identity.fingerprint import handoff_fingerprint
 from vllm_ascend_kv.connectors.store.scheduler import StoreScheduler
 from vllm_ascend_kv.control.channel import IDLE_PEER_SECONDS, MAX_PEERS, Channel, OtherVersion, Peer
 from vllm_ascend_kv.control.directory import listed
@@ -65,11 +65,9 @@ class HandoffScheduler:
     ) -> None:
         config = vllm_config.kv_transfer_config
         trust = Trust.from_environment()
-        if config.is_kv_consumer:
-            compat.require_load_errors(admission.groups)
         if not trust.enabled:
             log_once("ASCEND_KV_SECRET is not set, so KV control messages and tickets are not authenticated.")
-        identity = fingerprint(vllm_config, options)
+        identity = handoff_fingerprint(vllm_config, options)
         timing = Timing(options.lease_seconds, options.offer_seconds)
         self._role = config.kv_role
         self._produces, self._consumes = config.is_kv_producer, config.is_kv_consumer
@@ -114,6 +112,11 @@ class HandoffScheduler:
     def has_work(self) -> bool:
         """True while blocks are held for D, since only a step can unpin them."""
         return self._prefill.holds_finished_blocks or (self._swap is not None and self._swap.has_work)
+
+    @property
+    def will_free_blocks(self) -> bool:
+        """Whether a load or a peer is about to let go of blocks."""
+        return self._prefill.expects_release() or self._context.admission.has_work
 
     def on_handshake(self, workers: list[HandoffHandshake]) -> None:
         ranks = tuple(msgspec.msgpack.decode(worker.rank, type=messages.RankDescription) for worker in workers)

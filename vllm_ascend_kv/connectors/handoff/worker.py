@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from vllm_ascend_kv.connectors import engine
+from vllm_ascend_kv.connectors import engine, quantised
 from vllm_ascend_kv.connectors.handoff.metadata import HandoffHandshake, HandoffMetadata
 from vllm_ascend_kv.connectors.metadata import Completions, WorkerReports
 from vllm_ascend_kv.connectors.store.worker import StoreWorker
@@ -22,8 +22,9 @@ from vllm_ascend_kv.handoff import messages
 from vllm_ascend_kv.handoff.announcer import Announcer, PrefillChunk
 from vllm_ascend_kv.handoff.context import ProtocolContext, Timing
 from vllm_ascend_kv.handoff.layer_watcher import LayerWatcher
-from vllm_ascend_kv.handoff.load import ABORTED, Cancellable, LayerRead, Load
+from vllm_ascend_kv.handoff.load import ABORTED, Cancellable, LayerRead, Load, LoadOrder
 from vllm_ascend_kv.handoff.loader import Loader
+from vllm_ascend_kv.memory.clearing import DraftClearer
 from vllm_ascend_kv.metrics import Failure, Recorder
 from vllm_ascend_kv.options.connectors import HandoffOptions, StoreOptions
 from vllm_ascend_kv.options.parsing import log_once
@@ -45,10 +46,12 @@ class HandoffWorker:
     3. On D, the loader reads each layer that P announces, and `_load_ended` notes the result.
     4. `take_completions` reports the loads that have ended to vLLM.
 
+    `sleep` closes the mover, which holds the cache's registration. `wake` opens another, with a new endpoint.
+
     | Thread | Calls |
     |---|---|
     | The model's | The public methods. It never takes `_lock` |
-    | The layer watcher's | `_apply`, `_announce` |
+    | The layer watcher's | `_apply`, `_announce`, `_announce_endpoint` |
     | The control channel's | `_receive`, `_tick` |
     | The mover's | `_read_ended` |
 
@@ -76,17 +79,20 @@ class HandoffWorker:
         # With micro-batches a layer's hook fires once for each, so it does not mean that the layer is done.
         layerwise &= not vllm_config.parallel_config.use_ubatching
         self._hooked_layers = {layer.name: (index,) for index, layer in enumerate(cache.layout.layers) if layerwise}
-        self._mover = Mover(
-            options, host, trust, cache.device, cache.regions, cache.tensors, cache.layout,
+        self._open_mover = functools.partial(
+            Mover, options, host, trust, cache.device, cache.regions, cache.tensors, cache.layout,
             serves=config.is_kv_producer, reads=config.is_kv_consumer,
         )  # fmt: skip
+        self._mover = self._open_mover()
+        self._drafts = DraftClearer(cache.layout, cache.device, cache.tensors)
         self._channel = Channel(messages.HandoffMessage, host, options.port_range(), trust)
         context = ProtocolContext(self._channel.send, Timing(options.lease_seconds, options.offer_seconds), recorder)
         # Where several of P's ranks hold the same bytes, this makes D's ranks and engines choose different ones.
         spread = cache.tp_rank + zlib.crc32(config.engine_id.encode())
         self._lock = threading.Lock()
         self._announcer = Announcer(context, len(cache.layout.layers))
-        self._loader = Loader(context, cache.layout, spread, self._start_read, self._load_ended)
+        quantisers = quantised.quantisers(vllm_config, cache.layout)
+        self._loader = Loader(context, cache.layout, spread, self._start_read, self._load_ended, quantisers)
         self._completions = Completions()
         self._completions_lock = threading.Condition()
         self._unreported_loads: set[str] = set()
@@ -142,7 +148,29 @@ class HandoffWorker:
             completions.received |= self._swap.take_completions().received
         return completions
 
+    def sleep(self) -> None:
+        """Let go of the cache. vLLM has drained every transfer, and any that it has not would fail here."""
+        self._mover.close()
+
+    def wake(self) -> None:
+        if self._mover.is_closed:
+            self._mover = self._open_mover()
+            self._layer_watcher.call(self._announce_endpoint, after_device=False)
+
+    def _announce_endpoint(self) -> None:
+        with self._lock:
+            self._announcer.endpoint = self._mover.endpoint
+
+    def _clear_drafts(self, orders: list[LoadOrder]) -> None:
+        groups, blocks = self._cache.layout.groups, {group: list[int]() for group in self._drafts.groups}
+        for order in orders:
+            for group, of_group in blocks.items():
+                of_group += groups[group].loaded_blocks(order.blocks[group], order.start, order.stop)
+        self._drafts.clear(blocks)
+
     def _apply(self, step: HandoffMetadata) -> None:
+        if step.orders and self._drafts.groups:
+            self._clear_drafts(step.orders)
         with self._lock:
             for offer in step.closed_offers:
                 self._announcer.forget(offer)
@@ -159,7 +187,7 @@ class HandoffWorker:
                 self._trace("computed", chunk.transfer, ((layer, chunk.table.tokens) for layer in advanced), when)
 
     def _start_read(self, read: LayerRead) -> Cancellable:
-        return self._mover.read(read.source.rank.endpoint, read.plans, functools.partial(self._read_ended, read))
+        return self._mover.read(read.endpoint, read.plans, functools.partial(self._read_ended, read))
 
     def _read_ended(self, read: LayerRead, error: ReadError | None) -> None:
         with self._lock, self._layer_watcher.errors.guard():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from vllm import envs
 from vllm.config.quantization import resolve_quantization_config
 
-from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors import compat, quantised
 from vllm_ascend_kv.identity.adapters import CONFIG_FILE
 from vllm_ascend_kv.identity.settings import Effect, deciding
 from vllm_ascend_kv.identity.weights import config_identity, json_identity, weights_identity
@@ -46,6 +46,14 @@ def fingerprint(vllm_config: VllmConfig, options: Options) -> dict[str, str]:
         **deciding("additional_config", Effect.ALL, vllm_config.additional_config or {}),
         **options.namespace(),
     }
+
+
+def handoff_fingerprint(vllm_config: VllmConfig, options: Options) -> dict[str, str]:
+    """As `fingerprint`, but an int8 cache with static scales counts as the dtype from which D quantises it."""
+    found = fingerprint(vllm_config, options)
+    if found["kv_cache_dtype"] == "int8" and (quantised.uses_c8(vllm_config) or quantised.uses_fa_quant(vllm_config)):
+        found["kv_cache_dtype"] = found["dtype"]
+    return found
 
 
 def adapter_settings(vllm_config: VllmConfig, lora_request: LoRARequest) -> dict[str, str]:

@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm_ascend_kv.connectors import compat, engine
 from vllm_ascend_kv.connectors.admission import decode_only
 from vllm_ascend_kv.connectors.base import BaseConnector
+from vllm_ascend_kv.connectors.layers import LayerCache, uses_nz
 from vllm_ascend_kv.connectors.store.scheduler import StoreScheduler
 from vllm_ascend_kv.connectors.store.worker import StoreWorker
 from vllm_ascend_kv.memory.layout import CacheGroup, Unsupported
@@ -43,15 +44,24 @@ def is_keyed(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, options: S
 
 
 def _require_reusable(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, groups: list[CacheGroup]) -> None:
-    if engine.uses_nz(vllm_config):
+    if uses_nz(vllm_config):
         raise Unsupported("the store does not support enable_kv_nz, under which the rest of a hit cannot be prefilled")
     if any(group.recurrent for group in groups):
-        raise Unsupported("the store does not support recurrent state (Mamba, GDN); the hand-off connectors do")
+        raise Unsupported(
+            "the store does not support recurrent state (Mamba, GDN) or rings; the hand-off connectors do"
+        )
+    parallel = vllm_config.parallel_config
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        raise Unsupported("the store does not support context parallelism; the hand-off connectors do")
     for group, described in zip(groups, kv_cache_config.kv_cache_groups, strict=True):
         if any(compat.tokens_per_row(spec) > 1 for spec in compat.layer_specs(described).values()):
             raise Unsupported("the store does not support compressed KV caches (DeepSeek V4)")
+        if any(compat.indexer_shards(spec) > 1 for spec in compat.layer_specs(described).values()):
+            raise Unsupported("the store does not support an indexer that is split by tokens")
         if group.reach is None:
             continue
+        if group.replayed or compat.is_a(getattr(described, "manager_cls", None), "DFlash"):
+            raise Unsupported("the store does not support windows under bounded replay, or DFlash's")
         if any(compat.is_a(spec, "ChunkedLocal") for spec in compat.layer_specs(described).values()):
             raise Unsupported("the store needs --disable-hybrid-kv-cache-manager for chunked local attention")
         if compat.has_auxiliary_outputs(vllm_config):  # vLLM then shortens a connector's hits.
@@ -89,6 +99,13 @@ class AscendKVStoreConnector(BaseConnector):
         pooled = self._scheduler.pooled_tokens(request, num_external_tokens)
         return compat.hit_sources(host=num_external_tokens - pooled, external_unspecified=pooled)
 
+    def may_load_async(self, request: Request) -> bool:
+        """A hit is not known yet. Beside a hand-off none is claimed, since a miss would hold back its loads."""
+        if request.num_preemptions and self.has_preempted_request(request.request_id):
+            return True
+        is_beside_decoder = any(each.HANDS_OFF and each._kv_transfer_config.is_kv_consumer for each in self._siblings())
+        return self._options.load_async and self._scheduler.may_load(request) and not is_beside_decoder
+
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.will_free_blocks
 
@@ -97,7 +114,7 @@ class AscendKVStoreConnector(BaseConnector):
 
     # A worker's calls.
 
-    def register_kv_caches(self, kv_caches: dict[str, engine.LayerCache]) -> None:
+    def register_kv_caches(self, kv_caches: dict[str, LayerCache]) -> None:
         keyed = is_keyed(self._vllm_config, self._kv_cache_config, self._options)
         cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
         self.shutdown()  # A runner that profiles with a small cache registers twice.
@@ -112,7 +129,7 @@ class AscendKVStoreConnector(BaseConnector):
             self._worker.before_layer(layer_name)
 
     def save_kv_layer(
-        self, layer_name: str, kv_layer: engine.LayerCache, attn_metadata: AttentionMetadata, **kwargs: Any
+        self, layer_name: str, kv_layer: LayerCache, attn_metadata: AttentionMetadata, **kwargs: Any
     ) -> None:
         if self._worker and self._options.use_layerwise:
             self._worker.after_layer(layer_name)

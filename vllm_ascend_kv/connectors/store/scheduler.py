@@ -142,7 +142,7 @@ class StoreScheduler:
 
     # Loading.
 
-    def _may_load(self, request: Request) -> bool:
+    def may_load(self, request: Request) -> bool:
         wanted = self._options.load or (self._options.restore and request.num_preemptions)
         return bool(wanted) and not compat.skips_external_kv(request)
 
@@ -156,7 +156,7 @@ class StoreScheduler:
             state.local, state.loads_async = local_hit, may_wait
             return Match(tokens - local_hit, may_wait) if tokens > local_hit else MISS
         self._swap.release(request.request_id)
-        if not may_wait or not state.has_keys or not self._may_load(request):
+        if not may_wait or not state.has_keys or not self.may_load(request):
             return MISS
         if local_hit < state.local and state.asked_pool:  # vLLM has evicted blocks that the lookup left out.
             state.asked_pool, state.fetched_from = False, None
@@ -253,6 +253,7 @@ class StoreScheduler:
             elif state.tables is not None and blocks is not None:
                 for table, new in zip(state.tables, blocks, strict=True):
                     table += new
+            state.has_keys &= request_id not in self._admission.spoiled
             state.start = max(state.start, start)
             state.stop = stop
             # Later positions hold guesses: drafts, or a token that is not sampled yet.

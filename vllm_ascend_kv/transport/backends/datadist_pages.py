@@ -33,7 +33,7 @@ def paged_caches(layout: Layout | None, regions: Sequence[Region], staging: Regi
     if layout is not None:
         for layer in layout.layers:
             for view in layer.views:
-                pages = layout.num_blocks * layout.groups[layer.group].block_size // view.tokens
+                pages = layout.num_blocks * layout.groups[layer.group].kernel_blocks(view)
                 shapes.setdefault(view.address, (view.block_stride, pages))
     taken: dict[int, int] = {}
     alike: dict[tuple[int, int], list[int]] = defaultdict(list)

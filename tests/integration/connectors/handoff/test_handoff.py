@@ -234,13 +234,13 @@ def set_model(**fields):
         ({"model_seed": 1}, "weights differs: "),
         ({"layers": layers_of(*["full"] * 4, head_size=64)}, "differs: 128 at the source, 64 here"),
         ({"layers": layers_of(*["full"] * 3)}, "layer model.layers.3.self_attn.attn is missing"),
-        ({"version": 2}, "protocol version differs: 2 on P, 1 on D"),
+        ({"version": 1}, "protocol version differs: 1 on P, 2 on D"),
     ],
 )
 def test_unlike_engines_are_refused_by_name(settings, message, monkeypatch, log):
     settings = dict(settings)
     with RigEngine(config("consumer")) as d:
-        monkeypatch.setattr("vllm_ascend_kv.control.channel.PROTOCOL_VERSION", settings.pop("version", 1))
+        monkeypatch.setattr("vllm_ascend_kv.control.channel.PROTOCOL_VERSION", settings.pop("version", 2))
         with RigEngine(config("producer", offer_seconds=3), **settings) as p:
             request = d.submit(prompt := random_prompt(40), prefill_first(p, prompt))
             run(d, p)

@@ -1,19 +1,25 @@
 """The hand-off between engines that are sharded differently, and for every kind of cache."""
 
-import contextlib
 import copy
 import itertools
 from types import SimpleNamespace
 
 import pytest
 
-from harness.rig.engine import IS_OLD_VLLM, RequestStatus, RigEngine, drafting, expected_output, needs_load_errors, run
+from harness.rig.engine import IS_OLD_VLLM, RequestStatus, RigEngine, drafting, expected_output, run
 from harness.rig.fake_model import FakeLayer, allocator, layers_of
-from harness.rig.handoffs import PREFILL, assert_hands_off, both_at_once, handoff_scheduler, prefill_first
-from harness.serving.engines import random_prompt
+from harness.rig.handoffs import (
+    PREFILL,
+    assert_hands_off,
+    both_at_once,
+    fresh,
+    handoff_scheduler,
+    pair,
+    prefill_first,
+    warm,
+)
 from harness.serving.evidence import eventually
 from harness.serving.evidence import handoff_config as config
-from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.connectors.handoff import prefill as handoff_prefill
 from vllm_ascend_kv.handoff.claims import ClaimStage
 from vllm_ascend_kv.identity.prompts import prompt_digest
@@ -24,34 +30,6 @@ GQA, TWO_HEADS, MLA = layers_of(*["full"] * 4), layers_of("full", "full", heads=
 WINDOWED, RECURRENT = layers_of("window", "full", "window", "full"), layers_of("state", "state", "full")
 DRAFT = FakeLayer("model.layers.4.mtp.attn", head_size=64)
 BLOCK_BYTES = 2 * B * 4 * 32 * 2  # Of one layer.
-_seeds = itertools.count()
-
-
-def fresh(length):
-    return random_prompt(length, next(_seeds))
-
-
-@contextlib.contextmanager
-def pair(layers, on_p=None, on_d=None, policy="fail", **both):
-    """On vLLM 0.23 a hybrid model can only be P. Its D is let through here, so that such a P is tested."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compat, "require_load_errors", lambda groups: None)
-        with (
-            RigEngine(config("producer"), **{"layers": layers, **both, **(on_p or {})}) as p,
-            RigEngine(config("consumer", policy=policy), **{"layers": layers, **both, **(on_d or {})}) as d,
-        ):
-            yield p, d
-
-
-def warm(engine, prefix, p=None):
-    """Returns how many tokens of a longer prompt the engine then has. With `p`, it gets them by a hand-off."""
-    engine.submit([*prefix, 5], p and prefill_first(p, [*prefix, 5]), max_tokens=1)
-    run(engine)
-    probe = engine.submit([*prefix, 6, 7], max_tokens=1)
-    hit = engine.scheduler.kv_cache_manager.get_computed_blocks(probe)[1]
-    engine.abort(probe)
-    run(engine)
-    return hit
 
 
 def nz(vllm_config):
@@ -79,6 +57,9 @@ SHAPES = {
     ),
     "mla": (MLA, {"tp": 2, "partition": (1, 2)}, {"block_size": 32}),
     "mla to nz": (MLA, {"block_size": 32}, {"tp": 2, "allocate": allocator("nz"), "configure": nz}),
+    "mla, dcp 2 to 4": (MLA, {"tp": 2, "dcp": 2}, {"tp": 4, "dcp": 4}),
+    "mla, pcp and pp to dcp": (MLA, {"pcp": 2, "partition": (1, 2)}, {"tp": 2, "dcp": 2, "block_size": 32}),
+    "gqa, dcp to none": (TWO_HEADS, {"tp": 4, "dcp": 2, "interleave": 4}, {}),
     "a draft layer": ((*GQA, DRAFT), {"partition": (2, 3)}, {"tp": 2}),
     "a draft layer on P only": ((*GQA, DRAFT), {"tp": 2}, {"layers": GQA}),
     "windows": (WINDOWED, {"partition": (1, 3), "block_size": 32}, {"tp": 2}),
@@ -258,7 +239,6 @@ class TestHybridsInTrouble:
             assert list(request.output_token_ids) == expected_output(prompt)
             assert (d.computed_tokens[request.request_id], p.used_blocks, d.used_blocks) == (3, 0, 0)
 
-    @needs_load_errors
     @pytest.mark.parametrize("policy", ["fail", "recompute"])
     def test_p_aborts(self, layers, policy):
         with pair(layers, policy=policy) as (p, d):

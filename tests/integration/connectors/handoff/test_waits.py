@@ -11,7 +11,7 @@ from harness.serving.evidence import fresh_prompt as fresh
 from harness.serving.evidence import handoff_config as config
 from vllm_ascend_kv import metrics
 from vllm_ascend_kv.connectors.handoff import prefill as handoff_prefill
-from vllm_ascend_kv.memory.routes import Planner
+from vllm_ascend_kv.memory.planner import Planner
 
 pytestmark = pytest.mark.both_vllms
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness.rig.engine import RequestStatus, RigEngine, drafting, expected_output, needs_load_errors, run
+from harness.rig.engine import RequestStatus, RigEngine, drafting, expected_output, run
 from harness.rig.fake_model import WrongKV, allocator, layers_of
 from harness.rig.handoffs import prefill_first
 from harness.serving.evidence import fresh_prompt as fresh
@@ -75,8 +75,8 @@ UNCACHED_HYBRID = {**HYBRID, "prefix_caching": False}
         pytest.param({"both": {"configure": drafting}, "num_blocks": 14}, id="drafts"),
         pytest.param({"both": {"layers": layers_of("mla")}, "allocate": allocator("nz"), "also": nz}, id="NZ"),
         pytest.param({"both": {"layers": layers_of("window", window=60)}, "num_blocks": 12}, id="window"),
-        pytest.param({"both": UNCACHED_HYBRID, "num_blocks": 24}, id="hybrid", marks=needs_load_errors),
-        pytest.param({"both": HYBRID, "prefix_caching": True, "num_blocks": 24}, id="aligned", marks=needs_load_errors),
+        pytest.param({"both": UNCACHED_HYBRID, "num_blocks": 24}, id="hybrid"),
+        pytest.param({"both": HYBRID, "prefix_caching": True, "num_blocks": 24}, id="aligned"),
         pytest.param({"kv_config": multi_config(HANDOFF, STORE), "async_scheduling": True}, id="beside a store"),
         pytest.param({"kv_config": multi_config(STORE, HANDOFF), "also": moe}, id="behind a store"),
         pytest.param(

@@ -1,0 +1,71 @@
+"""Turns routes into plans, with the block tables of one request."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vllm_ascend_kv.memory.layout import NULL_BLOCK
+from vllm_ascend_kv.memory.plan import Int64Array, Plan
+from vllm_ascend_kv.memory.routes import CacheSide, Geometry, Route
+
+
+class Planner:
+    """Plans the first `tokens` tokens of one request. Each side has a block table for each of its groups."""
+
+    def __init__(self, source: Sequence[Sequence[int]], target: Sequence[Sequence[int]], tokens: int) -> None:
+        self._source = [np.asarray(table, np.int64) for table in source]
+        self._target = [np.asarray(table, np.int64) for table in target]
+        self._tokens = tokens
+        self._relative_plans: dict[tuple[Geometry, int, int], Plan] = {}
+
+    def plan(self, route: Route, start: int, stop: int) -> Plan:
+        """The plan for the pieces that end after token `start` and no later than token `stop`.
+
+        When `stop` reaches the request's last token, that token's whole piece is included. Pieces whose target is the
+        null block are skipped. A missing source block raises ValueError, unless the layer is a draft's.
+        """
+        key = route.geometry, start, stop
+        if (plan := self._relative_plans.get(key)) is None:
+            plan = self._relative_plans[key] = self._relative_plan(*key)
+        source, target = plan.source + route.source_address, plan.target + route.target_address
+        return Plan(source, target, plan.length, plan.repeats, route.quantiser)
+
+    def _relative_plan(self, geometry: Geometry, start: int, stop: int) -> Plan:
+        tokens = self._first_tokens(geometry, start, stop)
+        source_blocks = _blocks(self._source, geometry.source, tokens)
+        target_blocks = _blocks(self._target, geometry.target, tokens)
+        wanted = np.flatnonzero(target_blocks != NULL_BLOCK)
+        if (is_missing := source_blocks[wanted] == NULL_BLOCK).any():
+            if not geometry.is_draft:
+                raise ValueError(f"the source no longer holds token {tokens[wanted[is_missing]][0]}")
+            wanted = wanted[~is_missing]
+        # vLLM frees blocks last first, so neighbours often come back in falling order. Sorted, they merge.
+        wanted = wanted[target_blocks[wanted].argsort(kind="stable")]
+        return Plan(
+            _offsets(geometry.source, source_blocks[wanted], tokens[wanted], geometry.piece_tokens),
+            _offsets(geometry.target, target_blocks[wanted], tokens[wanted], geometry.piece_tokens),
+            np.full(len(wanted), geometry.length, np.int64),
+            geometry.repeats,
+        ).merged()
+
+    def _first_tokens(self, geometry: Geometry, start: int, stop: int) -> Int64Array:
+        """The first token of each piece that both ranks hold. For a state, the last token that it has seen."""
+        piece, is_last = geometry.piece_tokens, stop >= self._tokens
+        if geometry.recurrent:
+            return np.array([self._tokens - 1] if is_last else [], np.int64)
+        end = self._tokens - self._tokens % geometry.row_tokens if is_last else stop - stop % piece
+        tokens = np.arange(start - start % piece, end, piece)
+        return geometry.source.shard.among(geometry.target.shard.among(tokens))
+
+
+def _blocks(tables: list[Int64Array], side: CacheSide, tokens: Int64Array) -> Int64Array:
+    positions = tokens // side.block_size
+    if side.group >= len(tables) or (len(tokens) and positions[-1] >= len(tables[side.group])):
+        raise ValueError(f"the block table of cache group {side.group} is too short for this prompt")
+    return tables[side.group][positions]
+
+
+def _offsets(side: CacheSide, blocks: Int64Array, tokens: Int64Array, piece_tokens: int) -> Int64Array:
+    slots = side.shard.positions(blocks * side.block_size + tokens % side.block_size)
+    kernel_blocks, rows = np.divmod(slots, side.kernel_tokens)
+    return kernel_blocks * side.kernel_stride + rows // piece_tokens * side.piece_stride
