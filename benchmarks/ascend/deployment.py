@@ -60,14 +60,17 @@ class Deployment:
         self.contender, self._case, self._board = contender, case, board
         self._resources = contextlib.ExitStack()
         folder = self._resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        Path(folder, "config.json").write_text(json.dumps(case.model_config()))
+        for name, content in case.files().items():
+            Path(folder, name).write_text(json.dumps(content))
         os.environ["ASCEND_LOCAL_COMM_RES"] = link.mode
         board.reset()
         board.begin(link)
         port, engines, is_dense = _free_ports(8), [], case.is_dense or contender.needs_dense_cache
         for role, ranks, offset in (("kv_producer", case.prefill_ranks, 0), ("kv_consumer", 1, 4)):
             config = contender.kv_config(role, case.prefill_ranks, port + offset)
-            engines.append(Remote(partial(_engine, is_dense, folder, ranks, config, f"file://{folder}/{role}", board)))
+            engines.append(
+                Remote(partial(_engine, is_dense, folder, case, ranks, config, f"file://{folder}/{role}", board))
+            )
             self._resources.callback(engines[-1].close)
         self._p, self._d = engines
 
@@ -90,7 +93,8 @@ class Deployment:
         for engine in (self._p, self._d):
             engine.send("usage")
             ranks += self._receive(engine)
-        state, needed = self._board.state, load.requests * (load.tokens - 1) * self._case.token_bytes
+        state, needed = self._board.state, load.requests * self._case.request_bytes(load.tokens - 1)
+        needed //= 1 + self._case.is_c8  # A contender may quantise before the link.
         if state.bytes < needed:
             raise Failed(f"the link carried {state.bytes} bytes of {needed}")
         return Run(

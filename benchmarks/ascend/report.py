@@ -35,7 +35,7 @@ def row(cell):
         "cache": load.cache,
         "requests": load.requests,
         "pace_ms": 1000 * load.pace,
-        "wire_ms": _rounded(1000 * cell.link.wire_seconds(load.requests * load.tokens * cell.case.token_bytes)),
+        "wire_ms": _rounded(1000 * cell.link.wire_seconds(load.requests * cell.case.request_bytes(load.tokens))),
         **_figures("ours", cell, OURS.name, OURS.name),
         **_figures("peer", cell, peer, exposed_peer),
         "peer": peer,

@@ -243,7 +243,8 @@ class RigEngine:
 
     def _group_block_size(self, index):
         manager = self.scheduler.kv_cache_manager.coordinator.single_type_managers[index]
-        return manager.block_size * getattr(manager, "compress_ratio", 1)
+        # vllm-ascend 0.23 counts a compressed cache's blocks in rows.
+        return manager.block_size * (getattr(manager.kv_cache_spec, "compress_ratio", 1) if IS_OLD_VLLM else 1)
 
     def sleep(self, reset_connector=True):
         """As vLLM does, but without waiting for the engine to drain. The cache loses its contents."""

@@ -58,7 +58,9 @@ def _scales(module: Any, layer: Layer, channels: int) -> Iterator[Scales]:
 
 
 def _c8_scales(module: Any, tensor: str, own: slice) -> tuple[torch.Tensor, torch.Tensor]:
-    """The module has one value for all channels, one for each of this rank's, or one for each of all ranks'."""
+    """A weight has one value for all channels, one for each of this rank's, or one for each of all ranks'."""
+    if hasattr(module, f"_c8_{tensor}_inv_scale"):  # The first forward pass has cut them and put them on the device.
+        return getattr(module, f"_c8_{tensor}_inv_scale").flatten(), getattr(module, f"_c8_{tensor}_offset").flatten()
     stored = (getattr(module, f"{tensor}_cache_{kind}").flatten() for kind in ("scale", "offset"))
     scale, offset = (values[own] if len(values) > own.stop - own.start else values for values in stored)
     return 1.0 / scale, offset

@@ -280,6 +280,7 @@ class PeerReader:
         """Check that all targets lie in our cache, and then yield direct batches and chunks to stage."""
         assert self._link is not None
         plans = joined(plans)
+        read_bytes = sum(plan.nbytes for plan in plans)
         for plan in plans:
             self._staging.check_sources(plan.quantised().reversed())
         for plan in plans:
@@ -290,11 +291,11 @@ class PeerReader:
                     yield from self._link.batches(plan[direct])
                     plan = plan[~direct]
             if len(plan):
-                yield from cut(plan, self._chunk_bytes(plan), MAX_CHUNK_ENTRIES)
+                yield from cut(plan, self._chunk_bytes(plan, read_bytes), MAX_CHUNK_ENTRIES)
 
-    def _chunk_bytes(self, plan: Plan) -> int:
+    def _chunk_bytes(self, plan: Plan, read_bytes: int) -> int:
         """Large chunks cost least, but a lone read needs several, so that one is packed while another moves."""
-        wanted = plan.nbytes if len(self._reads) > 1 else max(plan.nbytes // SLOTS_PER_PEER, MIN_CHUNK_BYTES)
+        wanted = plan.nbytes if len(self._reads) > 1 else max(read_bytes // SLOTS_PER_PEER, MIN_CHUNK_BYTES)
         wanted = min(wanted, MAX_CHUNK_RUNS * int(plan.length[0])) if plan.repeats else wanted
         limit = min(wanted, self._staging.slot_bytes, self.peer.slot_bytes)
         if plan.quantiser and limit < plan.quantiser.row_bytes:

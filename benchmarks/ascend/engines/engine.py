@@ -17,7 +17,6 @@ from benchmarks.ascend.cases import AT_ONCE, BLOCK_TOKENS, TOKENS
 from benchmarks.ascend.engines.process import Remote
 from benchmarks.ascend.engines.rank import Rank
 
-BLOCKS = (2 * AT_ONCE + 2) * TOKENS // BLOCK_TOKENS  # Ample, so that no contender holds a request back.
 IDLE_STEP_SECONDS = 0.001  # vLLM's pause after a step that computed nothing.
 
 
@@ -65,7 +64,8 @@ class _Ranks(Executor):
 class Engine:
     """Lives in a `Remote`."""
 
-    def __init__(self, model, ranks, kv_config, rendezvous, board, send):
+    def __init__(self, model, case, ranks, kv_config, rendezvous, board, send):
+        is_prefill = kv_config["kv_role"] == "kv_producer"
         config = EngineArgs(
             model=model,
             load_format="dummy",
@@ -73,7 +73,8 @@ class Engine:
             enforce_eager=True,
             tensor_parallel_size=ranks,
             block_size=BLOCK_TOKENS,
-            num_gpu_blocks_override=BLOCKS,
+            num_gpu_blocks_override=case.blocks,
+            decode_context_parallel_size=case.prefill_dcp if is_prefill else 1,
             max_model_len=TOKENS + BLOCK_TOKENS,
             max_num_seqs=AT_ONCE,
             max_num_batched_tokens=AT_ONCE * TOKENS,

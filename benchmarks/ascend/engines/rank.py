@@ -55,7 +55,29 @@ class Rank:
         self._worker.init_device()
         self._worker.load_model()
         current_platform.update_block_size_for_backend(config)
-        self._layers = config.compilation_config.static_forward_context
+        self._config, self._layers = config, config.compilation_config.static_forward_context
+        for layer in self._layers.values():
+            if hasattr(layer, "k_cache_scale"):  # As a C8 checkpoint and a first forward pass would leave it.
+                channels = layer.num_kv_heads * layer.head_size
+                for scale, offset in (
+                    (layer.k_cache_scale, layer.k_cache_offset),
+                    (layer.v_cache_scale, layer.v_cache_offset),
+                ):
+                    scale.data = scale.new_full((channels,), pattern.C8_SCALE)
+                    offset.data = offset.new_zeros(channels)
+                layer.impl._prepare_c8_scales(layer, layer.k_cache_scale.device)
+
+    def _places(self):
+        parallel, places = self._config.parallel_config, {}
+        heads, ranks = self._config.model_config.get_total_num_kv_heads(), parallel.tensor_parallel_size
+        dcp = parallel.decode_context_parallel_size
+        for index, group in enumerate(self._worker.model_runner.kv_cache_config.kv_cache_groups):
+            for name, spec in group.kv_cache_specs.items():
+                is_state = hasattr(spec, "shapes")
+                shard = self._rank if is_state else self._rank * min(heads, ranks) // ranks
+                place = self._caches[name], index, group.block_size, is_state, shard, self._rank % dcp, dcp
+                places[name] = pattern.Place(*place)
+        return {name: places[name] for name in self._caches}
 
     def call(self, method, *args, **kwargs):
         return getattr(self._worker, method)(*args, **kwargs)
@@ -90,7 +112,7 @@ class Rank:
             self._prefill(output)
         elif self._load.moves_bytes:
             for request in output.scheduled_new_reqs:
-                pattern.check(self._caches, request)
+                pattern.check(self._places(), request)
         self._timed(self._after_forward, output)
         if self._is_prefill:
             streams.default.synchronize()  # Sampling waits for the last layer.
@@ -134,7 +156,7 @@ class Rank:
         if output.total_num_scheduled_tokens < load.requests * (load.tokens - 1):
             raise Failed(f"P took only {output.total_num_scheduled_tokens} tokens in its step")
         for request in output.scheduled_new_reqs if load.moves_bytes else ():
-            pattern.write(self._caches, request, self._rank)
+            pattern.write(self._places(), request)
         self._board.arrived.release()
         self._board.released.acquire()
         start = self._board.state.start

@@ -42,7 +42,8 @@ def test_runs_beyond_the_table_have_the_cost_of_its_first_and_the_speed_of_its_l
 
 def test_the_cases_have_the_bytes_of_the_real_models():
     whole_qwen = 64 * 2 * 8 * 128 * 2
-    assert [case.token_bytes for case in CASES] == [61 * 576 * 2, whole_qwen // 4, whole_qwen // 8, whole_qwen // 4]
+    assert [case.token_bytes for case in CASES[:4]] == [61 * 576 * 2, whole_qwen // 4, whole_qwen // 8, whole_qwen // 4]
+    assert CASES[5].request_bytes(1) == 10 * 2 * 256 * 2 + 30 * (32 * 128 * 128 * 4 + 3 * 8192 * 2) // 2
 
 
 def test_transfers_of_two_processes_take_turns_on_the_link():
@@ -132,11 +133,11 @@ def test_a_contender_that_moves_wrong_bytes_is_not_timed(deployments):
 @pytest.mark.emulated
 def test_the_check_sees_heads_that_changed_places():
     request = SimpleNamespace(prompt_token_ids=list(range(200)), block_ids=([3, 1],))
-    caches = {"layer": [torch.zeros(4, 128, 2, 8, dtype=torch.bfloat16)]}
-    pattern.write(caches, request, tp_rank=0)
-    pattern.check(caches, request)
+    tensor = torch.zeros(4, 128, 2, 8, dtype=torch.bfloat16)
+    pattern.write(places := {"layer": pattern.Place([tensor])}, request)
+    pattern.check(places, request)
     with pytest.raises(Failed):
-        pattern.check({"layer": [caches["layer"][0].flip(2)]}, request)
+        pattern.check({"layer": pattern.Place([tensor.flip(2)])}, request)
 
 
 @pytest.mark.emulated
@@ -152,3 +153,13 @@ def test_the_command_moves_the_right_bytes_and_charges_for_them():
     assert peer["link_runs"] == 2 * 2 * 2 * 64  # Ranks, layers, K and V, blocks.
     assert peer["device_tasks"] == 2  # It uploads the block ids, and reorders.
     assert row["runs"]["whole"]["ours"]["link_ms"] >= 0.99 * row["wire_ms"]
+
+
+@pytest.mark.full
+@pytest.mark.emulated
+def test_our_converting_routes_pass_the_check():
+    cells = f"--case {' '.join(case.name for case in CASES[4:])} --link a2-roce-comm --cache fragmented --requests 1"
+    command = [sys.executable, "-m", "benchmarks.ascend", *f"{cells} --layers 4 --only ours --limit 300 --json".split()]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
+    assert result.returncode == 0, result.stderr
+    assert [row["ours_ms"] >= 0.99 * row["wire_ms"] for row in json.loads(result.stdout)] == [True] * 3
