@@ -38,6 +38,12 @@ def median(runs):
     return Run(*map(statistics.median, zip(*map(dataclasses.astuple, runs), strict=True)))
 
 
+def _cause(error):
+    """A traceback's last line, without the advice that Pydantic adds."""
+    lines = [line for line in str(error).strip().splitlines() if "For further information" not in line]
+    return lines[-1].partition(" [type=")[0].strip()
+
+
 class Entrant:
     """One contender's engines for one case. They are started again only after a failure, or for our other link."""
 
@@ -65,7 +71,7 @@ class Entrant:
                         cell.errors[name] = self._over_limit
                         too_slow.add((cell.link, cell.load.fragmented))
                     else:
-                        cell.errors[name] = broken = str(error).strip().splitlines()[-1]
+                        cell.errors[name] = broken = _cause(error)
 
     @property
     def _over_limit(self):

@@ -1,10 +1,12 @@
 """Layouts, routes, plans and the copier together equal plain PyTorch indexing."""
 
+import itertools
 import random
 from dataclasses import dataclass
 from itertools import pairwise
 from math import gcd
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,7 +15,7 @@ from hypothesis import strategies as st
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.describing import LayerSpec, describe, regions_of
 from vllm_ascend_kv.memory.device import Device
-from vllm_ascend_kv.memory.layout import NULL_BLOCK, CacheGroup, Unsupported
+from vllm_ascend_kv.memory.layout import NULL_BLOCK, CacheGroup, TokenShard, Unsupported
 from vllm_ascend_kv.memory.plan import Region
 from vllm_ascend_kv.memory.planner import Planner
 from vllm_ascend_kv.memory.routes import find_routes
@@ -210,3 +212,13 @@ def test_shared_and_overlapping_views_are_described_once():
         ("other group", [80]),
     ]
     assert regions_of(cache, False) == [Region(pages.data_ptr(), pages.nbytes)]
+
+
+def test_token_shards_overlap_exactly_when_both_hold_some_token():
+    tokens = np.arange(720)
+    shards = [
+        TokenShard(index, count, turn) for count in (1, 2, 3, 4) for turn in (1, 2, 3, 4) for index in range(count)
+    ]
+    for one, other in itertools.product(shards, shards):
+        assert one.overlaps(other) == bool(len(one.among(other.among(tokens))))
+        assert one.positions(one.among(tokens)).tolist() == list(range(720 // one.count))
