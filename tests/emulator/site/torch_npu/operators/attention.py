@@ -1,11 +1,13 @@
 """Full, windowed and sparse attention."""
 
+import functools
 import itertools
 
 import torch
 from torch.nn import functional
 
-from torch_npu import absent
+from torch_npu import absent, graphs
+from torch_npu.operators import sorting, unchecked  # noqa: F401 (importing enters them)
 from torch_npu.operators.cache import gather
 from torch_npu.operators.tables import EXTENSION, TORCH_NPU, operator
 
@@ -18,14 +20,19 @@ def _token_major(cache, heads, block_size):
     return cache if cache.shape[1:3] == (block_size, heads) else cache.transpose(1, 2)
 
 
-def _attend(query, key, value, scale, causal, window):
-    """One sequence, as [token, head, dim]. The queries are the last of its tokens."""
+def _attend(query, key, value, scale, causal, window, hidden=None):
+    """One sequence, as [token, head, dim]. The queries are the last of its tokens. `hidden` is [query, key]."""
     key, value = (x.float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query.float(), key) * scale
     if causal:
         back = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
         scores.masked_fill_((back < 0) | (back > window), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value), scores.logsumexp(-1).T[..., None]
+    if hidden is not None:
+        scores.masked_fill_(hidden[: len(query), : len(key)].bool(), -torch.inf)
+    log_sums = scores.logsumexp(-1, keepdim=True)
+    blind = log_sums.isneginf()  # A query that sees no key gets zeros, and +inf.
+    shares = scores.softmax(-1).masked_fill(blind, 0)
+    return torch.einsum("hqk,khd->qhd", shares, value), log_sums.masked_fill(blind, torch.inf).transpose(0, 1)
 
 
 @operator(TORCH_NPU, on_cache=True)
@@ -34,14 +41,16 @@ def npu_fused_infer_attention_score(
     actual_seq_lengths=None, block_table=None, block_size=0, query_rope=None, key_rope=None, atten_mask=None,
     sparse_mode=0, pre_tokens=2**31 - 1, next_tokens=0, softmax_lse_flag=False, antiquant_mode=0, antiquant_scale=None,
 ):  # fmt: skip
-    assert sparse_mode in (3, 4) or atten_mask is None, "only causal and window masks are emulated"
+    assert sparse_mode in (0, 3, 4)
     assert antiquant_scale is None and (sparse_mode != 4 or next_tokens == 0)
     if query_rope is not None:
         query = torch.cat((query, query_rope), -1)
     given, _, wanted = input_layout.partition("_")
-    if given != "TND":  # One token for each sequence.
-        query = query.view(len(query), num_heads, -1)
-        actual_seq_lengths = range(1, len(query) + 1)
+    if given != "TND":  # Every sequence has the same number of tokens.
+        query = query.transpose(1, 2) if given == "BNSD" else query
+        batch = query.shape[:2]
+        query = query.reshape(batch.numel(), num_heads, -1)
+        actual_seq_lengths = range(batch[1], len(query) + 1, batch[1])
 
     def rows(tensor, sequence):
         length = int(actual_seq_lengths_kv[sequence])
@@ -56,26 +65,41 @@ def npu_fused_infer_attention_score(
         keys = torch.cat([rows(part, sequence) for part in (key, key_rope) if part is not None], -1)
         if len(keys) and stop > start:
             window = pre_tokens if sparse_mode == 4 else len(keys)
-            attended = _attend(query[start:stop], keys, rows(value, sequence), scale, sparse_mode != 0, window)
+            hidden = atten_mask[sequence].flatten(0, -2) if sparse_mode == 0 and atten_mask is not None else None
+            attended = _attend(query[start:stop], keys, rows(value, sequence), scale, sparse_mode != 0, window, hidden)
             output[start:stop], log_sums[start:stop] = attended
         start = stop
-    shaped = {"": output, "NTD": output.transpose(0, 1), "NBSD": output.transpose(0, 1)[:, :, None]}[wanted]
-    return shaped.contiguous(), log_sums
+    if given != "TND":
+        output, log_sums = output.unflatten(0, batch), log_sums.unflatten(0, batch).transpose(1, 2)
+    axes = "TND" if given == "TND" else "BSND"
+    return output.permute(*map(axes.index, wanted or given)).contiguous(), log_sums.contiguous()
 
 
 @operator(TORCH_NPU, on_cache=True)
 def npu_fused_infer_attention_score_v2(
-    query, key, value, *, num_query_heads, softmax_scale, actual_seq_kvlen, actual_seq_qlen=None, **options
-):
+    query, key, value, *, num_query_heads, softmax_scale, actual_seq_kvlen, actual_seq_qlen=None,
+    return_softmax_lse=False, **options,
+):  # fmt: skip
     lengths = {"actual_seq_lengths": actual_seq_qlen, "actual_seq_lengths_kv": actual_seq_kvlen}
     return npu_fused_infer_attention_score(
         query, key, value, num_heads=num_query_heads, scale=softmax_scale, **lengths, **options
     )
 
 
+def _attend_into(name, *args, out, workspace, **options):
+    """The form for graphs. Context parallelism reads the second result too."""
+    output, log_sums = TORCH_NPU[name](*args, **options)
+    out[0].copy_(output[: len(out[0])])
+    if options.get("softmax_lse_flag") or options.get("return_softmax_lse"):
+        out[1].copy_(log_sums)
+
+
 TORCH_NPU["_npu_paged_attention"] = absent.placeholder("torch_npu._npu_paged_attention")  # Only compared with.
 for _version in ("", "_v2"):
     TORCH_NPU[f"_npu_fused_infer_attention_score{_version}_get_max_workspace"] = lambda *args, **kwargs: torch.empty(1)
+    _name = f"npu_fused_infer_attention_score{_version}"
+    TORCH_NPU[_name].out = functools.partial(graphs.noted, _attend_into, _name)
+    setattr(torch.ops.npu, _name, TORCH_NPU[_name])
 
 
 @operator(TORCH_NPU, on_cache=True)
@@ -110,10 +134,16 @@ def npu_sparse_flash_attention(
     *, query, key, value, query_rope, key_rope, sparse_indices, scale_value, block_table, actual_seq_lengths_query,
     actual_seq_lengths_kv, **layout,
 ):  # fmt: skip
-    output = torch.zeros_like(query)
+    """Also returns the softmax's maximum and sum, as [KV head, token, head]. Where no token is chosen, the sum is 0."""
+    output = torch.zeros_like(query, memory_format=torch.contiguous_format)
+    maxima, sums = torch.full((1, *query.shape[:2]), torch.finfo().min), torch.zeros(1, *query.shape[:2])
     for rows, length, blocks in _sequences(actual_seq_lengths_query, actual_seq_lengths_kv, block_table):
         chosen = sparse_indices[rows, 0, :64].long()
         latent, rope = (gather(cache, blocks, 0, length)[chosen, 0] for cache in (key, key_rope))
-        scores = (query[rows] @ latent.mT + query_rope[rows] @ rope.mT) * scale_value
-        output[rows] = scores.masked_fill(chosen[:, None] < 0, -torch.inf).softmax(-1) @ latent
-    return output, None, None
+        scores = (query[rows].float() @ latent.float().mT + query_rope[rows].float() @ rope.float().mT) * scale_value
+        scores.masked_fill_(chosen[:, None] < 0, -torch.inf)
+        maxima[0, rows] = scores.amax(-1).clamp(min=torch.finfo().min)
+        shares = (scores - maxima[0, rows, :, None]).exp()
+        sums[0, rows] = shares.sum(-1)
+        output[rows] = shares @ latent.float() / sums[0, rows, :, None].clamp(min=1)
+    return output, maxima, sums
