@@ -8,7 +8,8 @@ import torch
 torch.utils.rename_privateuse1_backend("npu")
 torch.ops.load_library(os.environ["NPU_EMULATOR_DEVICE"])
 
-from torch_npu import absent, hccl, held, npu, operators, triton_ascend  # noqa: E402 (they need the device)
+from torch_npu import absent, hccl, held, npu, operators, pools, triton_ascend  # noqa: E402 (they need the device)
+from torch_npu.operators import compressed, hyper_connections, zeroing  # noqa: E402, F401 (these fill the tables)
 
 __version__ = "2.13.0"
 float4_e2m1fn_x2, float8_e8m0fnu, hifloat8 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, object()
@@ -21,6 +22,7 @@ absent.install()
 hccl.install()
 held.install()
 operators.install()
+pools.install()
 triton_ascend.install()
 globals().update(operators.TORCH_NPU)
 

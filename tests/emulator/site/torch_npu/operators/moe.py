@@ -1,8 +1,13 @@
 """Mixture of experts, unquantised, with the all-gather dispatch that an A2 uses below 16 expert-parallel ranks."""
 
 import torch
+from torch.nn import functional
 
 from torch_npu.operators.tables import EXTENSION, TORCH_NPU, operator
+
+# A router's product of 16-bit factors in float32, for which the CPU has no kernel.
+_aten = torch.library.Library("aten", "IMPL")
+_aten.impl("mm.dtype", lambda x, weight, dtype: x.to(dtype) @ weight.to(dtype), "PrivateUse1")
 
 
 @operator(TORCH_NPU)
@@ -21,6 +26,32 @@ def npu_moe_gating_top_k(
 @operator(EXTENSION)
 def moe_gating_top_k(x, *, bias_opt, **options):
     return npu_moe_gating_top_k(x, bias=bias_opt, **options)
+
+
+@operator(EXTENSION)
+def moe_gating_top_k_hash(
+    *, x, k, bias, input_ids, tid2eid, k_group, group_count, routed_scaling_factor, eps, group_select_mode, renorm,
+    norm_type, out_flag, bias_vl=None, image_sentinel_lo=None, image_sentinel_count=None,
+    expert_replica_routing_table=None,
+):  # fmt: skip
+    """With `tid2eid`, a token's id names its experts."""
+    assert (group_count, k_group, norm_type) == (1, 1, 2) and bias_vl is None and expert_replica_routing_table is None
+    scores = functional.softplus(x.double()).sqrt()
+    if tid2eid is None:
+        experts = (scores if bias is None else scores + bias).topk(k).indices
+    else:
+        experts = tid2eid[input_ids.long()].long()
+    weights = scores.gather(1, experts)
+    weights *= routed_scaling_factor / (weights.sum(-1, keepdim=True) + eps)
+    return weights.to(x.dtype), experts.int(), scores.float()
+
+
+@operator(TORCH_NPU)
+def npu_clipped_swiglu(x, *, interleaved, alpha, limit, bias):
+    assert not interleaved
+    gate, up = x.double().chunk(2, -1)
+    gate = gate.clamp(max=limit)
+    return (gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + bias)).to(x.dtype)
 
 
 @operator(TORCH_NPU)
@@ -48,7 +79,7 @@ def npu_grouped_matmul(*, x, weight, bias, split_item, group_list_type, group_ty
     matrices = weight[0] if weight[0].dim() == 3 else weight
     output = x[0].new_zeros(len(x[0]), matrices[0].shape[1])
     for start, end, matrix in zip([0, *ends[:-1]], ends, matrices, strict=True):
-        output[start:end] = x[0][start:end] @ matrix
+        output[start:end] = x[0][start:end].double() @ matrix.double()
     return [output]
 
 

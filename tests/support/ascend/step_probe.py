@@ -1,0 +1,60 @@
+"""For --worker-extension-cls: shows what an engine's steps read from the cache, and what its draft guesses."""
+
+from unittest.mock import patch
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from harness.serving.engines import post
+
+FLAGS = ("--worker-extension-cls", f"{__name__}.StepProbe")
+ENV = {"VLLM_SERVER_DEV_MODE": "1"}  # For /collective_rpc.
+
+
+def ask(engine, method, *args):
+    """The first worker's answer. The engine must have been started with FLAGS and ENV."""
+    reply = post(f"{engine.url}/collective_rpc", {"method": method, "args": [*map(str, args)]})
+    return reply and reply["results"][0]
+
+
+class StepProbe:
+    """vLLM mixes this into its worker class."""
+
+    def _tensors_of(self, layer):
+        return tree_leaves(self.vllm_config.compilation_config.static_forward_context[layer].kv_cache)
+
+    def cache_tensors(self):
+        """For each, its group, its layer and its index there."""
+        return [
+            [group, layer, index]
+            for group, members in enumerate(self.model_runner.kv_cache_config.kv_cache_groups)
+            for layer in members.layer_names
+            for index in range(len(self._tensors_of(layer)))
+        ]
+
+    def erase_for_next_request(self, group, layer, index):
+        """Just before that request's first step, as if a load had left this tensor out."""
+
+        def execute_model(step, *args, execute=self.execute_model):
+            if step.scheduled_new_reqs:
+                patched.stop()
+                with torch.inference_mode():
+                    for block in filter(None, step.scheduled_new_reqs[0].block_ids[int(group)]):
+                        self._tensors_of(layer)[int(index)][block].zero_()
+            return execute(step, *args)
+
+        (patched := patch.object(self, "execute_model", execute_model)).start()
+
+    def note_guesses(self):
+        """From now on. Only for model runner V2."""
+        speculator, self._guesses = self.model_runner.speculator, []
+
+        def propose(*args, propose=speculator.propose, **kwargs):
+            self._guesses.append((tokens := propose(*args, **kwargs)).tolist())
+            return tokens
+
+        speculator.propose = propose
+
+    def take_guesses(self):
+        guesses, self._guesses = self._guesses, []
+        return guesses
