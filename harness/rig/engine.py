@@ -145,7 +145,8 @@ class RigEngine:
         self._hasher = kv_cache_utils.get_request_block_hasher(hash_block_size, sha256)
         statistics = {"log_stats" if IS_OLD_VLLM else "collect_stats": True}
         manager = StructuredOutputManager(self.config)
-        self.scheduler = cls(self.config, cache_config, manager, block_size, hash_block_size, **statistics)
+        arguments = {"vllm_config": self.config, "kv_cache_config": cache_config, "structured_output_manager": manager}
+        self.scheduler = cls(**arguments, block_size=block_size, hash_block_size=hash_block_size, **statistics)
         self._shake_hands()
 
     def _shake_hands(self):

@@ -53,7 +53,6 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
     _watcher: ModelWatcher | None = None
     _bound: StepMetadata | None = None
     _has_handshake = False
-    _is_asleep = False
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -78,8 +77,6 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
         if self.HANDS_OFF or not any(sibling.HANDS_OFF for sibling in self._siblings()):
             admission.why_no_prefill = decode_only.why_no_prefill(self._vllm_config)
             admission.computes_first_token = decode_only.computes_first_token(self._vllm_config)
-        if self._refuses:
-            admission.why_no_decode = decode_only.why_no_decode(self._vllm_config)
         return admission
 
     # Declarations, which any process may ask for.
@@ -142,6 +139,8 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
             drop_unusable_position_delta(request, self._vllm_config.model_config.max_model_len)
             if self.HANDS_OFF and isinstance(sealed := request.kv_transfer_params.get(SEALED), dict):
                 request.kv_transfer_params = dict(sealed)
+        if self._admission.why_no_decode:
+            request.max_tokens = 1
         self._admission.identity.try_identify(request)  # Starts to identify the request's adapter and the weights.
 
     def update_state_before_preempt(
@@ -152,7 +151,9 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
         Only our proxy can repair a cut answer. For any other client the request is preempted even without its KV,
         and then recomputed or, where that cannot be, refused.
         """
-        if self._scheduler.swap_out(request, block_ids, num_computed_tokens):
+        is_kept = self._scheduler.swap_out(request, block_ids, num_computed_tokens)
+        self._admission.hits.preempted(request)
+        if is_kept:
             return True
         if not self._refuses:  # The hand-off beside this store decides, and another package's has its own proxy.
             return False
@@ -165,6 +166,8 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         match = self._parking.match(request, num_computed_tokens)
+        if match.tokens is not None and not self._admission.hits.accept(request, num_computed_tokens, match.tokens > 0):
+            match = WAIT
         self._loads_async = match.is_async
         return match
 
@@ -200,7 +203,9 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
         self._admission.scheduled(scheduler_output)
         self._parking.park_waiting()
         step = self._scheduler.build(scheduler_output)
-        step.identity_query = self._admission.identity.query(scheduler_output)
+        # A sleeping engine is paused and can still take an empty step, in which its weights may be unmapped.
+        if scheduler_output.total_num_scheduled_tokens or not self._admission.scheduler.is_paused():
+            step.identity_query = self._admission.identity.query(scheduler_output)
         step.failed_requests.update(self._failed_requests)
         self._failed_requests = {}
         self._keep_stepping()
@@ -261,7 +266,7 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
             return
         self._bound = connector_metadata
         if self._watcher and connector_metadata.identity_query:
-            self._watcher.begin_step(connector_metadata.identity_query, self._is_asleep)
+            self._watcher.begin_step(connector_metadata.identity_query)
             if self._watcher.has_unacknowledged_change:
                 connector_metadata.stop_sharing(self._watcher.has_unacknowledged_weights)
         self._failed_requests.update(connector_metadata.failed_requests)
@@ -299,13 +304,6 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
         if self._watcher and (identity := self._watcher.take_reports()):
             return WorkerReports(reports.jobs if reports else [], identity)
         return reports
-
-    def unregister_kv_caches(self) -> None:
-        """vLLM is about to unmap the cache, and perhaps the weights."""
-        self._is_asleep = True
-
-    def restore_kv_caches(self) -> None:
-        self._is_asleep = False
 
     # Calls of both.
 

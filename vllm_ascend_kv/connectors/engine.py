@@ -33,6 +33,7 @@ class LocalCache:
     regions: list[Region]
     tensors: list[torch.Tensor]
     tp_rank: int
+    by_layer: dict[str, list[torch.Tensor]]
 
 
 def host_address(options: Options) -> str:
@@ -96,11 +97,14 @@ def local_cache(
         for name, spec in compat.layer_specs(group).items()
     }
     layout = describe(caches, specs, supported_groups(vllm_config, kv_cache_config), kv_cache_config.num_blocks)
-    tensors = [tensor for layer in layout.layers for tensor in tensors_of(caches[layer.name])]
+    by_layer = {layer.name: tensors_of(caches[layer.name]) for layer in layout.layers}
+    tensors = [tensor for of_layer in by_layer.values() for tensor in of_layer]
     if len(places := {tensor.device for tensor in tensors}) != 1:
         raise Unsupported(f"the KV cache must lie on one device, not on {sorted(map(str, places))}")
     device = device_of(tensors[0].device)
-    return LocalCache(layout, device, regions_of(tensors, device.kind != "cpu"), tensors, tp_rank(vllm_config))
+    return LocalCache(
+        layout, device, regions_of(tensors, device.kind != "cpu"), tensors, tp_rank(vllm_config), by_layer
+    )
 
 
 def host_bytes(vllm_config: VllmConfig, layout: Layout, options: StoreOptions) -> int:

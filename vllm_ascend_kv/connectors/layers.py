@@ -139,7 +139,9 @@ def _head_shards(vllm_config: VllmConfig, spec: AttentionSpec, tp_size: int) -> 
         return tp_size
     if limit := compat.max_tp_shards(spec):
         return min(tp_size, limit)
-    if compat.is_a(spec, "MLA"):
+    if compat.is_a(spec, "MLA") or compat.is_ring(
+        spec
+    ):  # A ring feeds a compressed cache, whose one head all ranks have.
         return 1
     totals = set()
     for model in (vllm_config.model_config, getattr(vllm_config.speculative_config, "draft_model_config", None)):

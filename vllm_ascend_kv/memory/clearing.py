@@ -14,15 +14,16 @@ from vllm_ascend_kv.memory.layout import Layout
 class DraftClearer:
     """Zeroes blocks in the draft's layers of one worker. Any thread that has entered the device may call it."""
 
-    def __init__(self, layout: Layout, device: Device, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, layout: Layout, device: Device, by_layer: Mapping[str, Sequence[torch.Tensor]]) -> None:
         self._device = device
-        by_address = {tensor.data_ptr(): tensor for tensor in tensors}
         # Each tensor with its group, and with the number of kernel blocks in one block.
         self._tensors = [
-            (by_address[view.address].view(torch.uint8), layer.group, layout.groups[layer.group].kernel_blocks(view))
+            (tensor.view(torch.uint8), layer.group, layout.groups[layer.group].kernel_blocks(view))
             for layer in layout.layers
             if layer.is_draft
             for view in layer.views
+            for tensor in by_layer[layer.name]
+            if tensor.data_ptr() == view.address
         ]
         self.groups = {group for _, group, _ in self._tensors}
 

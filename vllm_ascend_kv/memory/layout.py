@@ -84,6 +84,7 @@ class CacheGroup(msgspec.Struct, frozen=True, array_like=True):
     recurrent: bool = False  # One block holds the state after the latest token, or a ring of the latest tokens.
     row_tokens: Count = 1  # Of a compressed cache: tokens take room only in whole multiples of this.
     replayed: bool = False  # vLLM's prefix cache leaves this window out, so a load must bring all of it.
+    is_exact: bool = False  # The kernels read no token beyond `reach`: see `loses_a_block_at`.
 
     def kernel_blocks(self, view: TensorView) -> int:
         """How many of the view's kernel blocks make one block."""
@@ -108,12 +109,12 @@ class CacheGroup(msgspec.Struct, frozen=True, array_like=True):
     def loses_a_block_at(self, tokens: int) -> bool:
         """Whether, after a load of `tokens` tokens, the kernels would read a block that vLLM has not allocated.
 
-        vllm-ascend's kernels read one token more than vLLM's window. If the window starts a block, that token lies in
-        the block before it.
+        vllm-ascend's GQA kernels read one token more than vLLM's window. If the window starts a block, that token
+        lies in the block before it.
         """
         starts_a_block = self.reach is not None and tokens > self.reach and (tokens - self.reach) % self.block_size == 0
         # A load that ends with a block is exempt: vLLM's own prefix hits end there, and lack that block too.
-        return starts_a_block and tokens % self.block_size != 0
+        return starts_a_block and tokens % self.block_size != 0 and not self.is_exact
 
 
 class Layer(msgspec.Struct, frozen=True, array_like=True):

@@ -81,6 +81,12 @@ def set_default_mode(environment: MutableMapping[str, str], releases: Releases, 
     environment.setdefault(MODE_VARIABLE, HIXL_CS_SETTING if possible else "")
 
 
+def drop_relay_buffers(environment: MutableMapping[str, str], releases: Releases) -> None:
+    """For an engine with no pool. A hand-off needs no relay buffers, and they would keep it from its peers' mode."""
+    if releases.have_hixl_cs and MODE_VARIABLE not in environment and environment.pop("ASCEND_BUFFER_POOL", ""):
+        logger.info("Ignoring ASCEND_BUFFER_POOL, which only a pool needs. To keep it, set %s=''.", MODE_VARIABLE)
+
+
 def link_mode(environment: Mapping[str, str], chip: Chip, releases: Releases, *, of_pool: bool = False) -> LinkMode:
     """The mode of a Mooncake engine that starts with these variables. Raises OptionError if one is malformed.
 

@@ -16,6 +16,10 @@ class GatedDeltaNetAttention(SimpleNamespace):
     """Stands in for vLLM's module of that name."""
 
 
+class CircularBufferSpec(specs.AttentionSpec):
+    """Stands in for vllm-ascend's spec of that name."""
+
+
 class MambaMixer2(SimpleNamespace):
     """Stands in for vLLM's module of that name."""
 
@@ -46,10 +50,14 @@ def recurrent(rank, groups=0, drafts=0, channels_first=False, over_pcp=False, mo
 
 
 def ring(rank, capacity=32):
-    """DeepSeek V4.1: a compressed cache, and the ring of the tokens that its open row is made from."""
-    entry = latent([rank.dense((capacity, 1, 256), float32, True)], "0.attn.ring", block_size=capacity)
-    entry.layer, entry.views = FakeLayer(entry.layer.name, "ring", heads=1), [entry.cache[0].flatten(1)[:, None, None]]
-    return [latent([rank.dense((N, 1, 512), bfloat16, True)], "0.attn", ratio=2), entry]
+    """A compressed cache and the ring of the tokens that make its open row, in a model that has several KV heads."""
+    rank.blocks = 24
+    cache = rank.dense((capacity, 1, 256), float32, True)
+    spec = CircularBufferSpec(block_size=capacity, num_kv_heads=1, head_size=256, dtype=float32)
+    entry = Entry(
+        FakeLayer("model.layers.0.attn.ring", "ring", heads=1), spec, [cache], [cache.flatten(1)[:, None, None]]
+    )
+    return [*gqa_23(rank), latent([rank.dense((N, 1, 512), bfloat16, True)], "1.attn", ratio=2, group="c2"), entry]
 
 
 def sharded_mla(rank, nz=False):

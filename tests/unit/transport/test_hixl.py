@@ -92,3 +92,15 @@ def test_an_endpoint_travels_to_and_from_a_release_without_link_modes():
     theirs = msgspec.msgpack.decode(msgspec.msgpack.encode(ours), type=released)
     returned = msgspec.msgpack.decode(msgspec.msgpack.encode(theirs), type=Endpoint)
     assert returned == msgspec.structs.replace(ours, link_mode="")
+
+
+@pytest.mark.parametrize(
+    ("given", "releases", "is_kept"),
+    [({}, CONTAINER, False), ({MODE: ""}, CONTAINER, True), ({}, NEWEST._replace(cann=(9, 0, 0)), True)],
+)
+def test_relay_buffers_are_dropped_only_where_they_alone_would_decide_the_mode(given, releases, is_kept):
+    with_relay, without = given | {"ASCEND_BUFFER_POOL": "4:8"}, dict(given)
+    for environment in (with_relay, without):
+        hixl.drop_relay_buffers(environment, releases)
+        hixl.set_default_mode(environment, releases, Chip.A2)
+    assert with_relay[MODE] == without[MODE] and ("ASCEND_BUFFER_POOL" in with_relay) == is_kept

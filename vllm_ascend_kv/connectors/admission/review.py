@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from vllm.platforms import current_platform
 
 from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors.admission import decode_only
 from vllm_ascend_kv.connectors.admission.block_ledger import BlockLedger, Pins
+from vllm_ascend_kv.connectors.admission.prefix_hits import PrefixHits
 from vllm_ascend_kv.connectors.admission.scheduler_access import SchedulerAccess
 from vllm_ascend_kv.connectors.identity.scheduler import IdentityTracker
 from vllm_ascend_kv.memory.layout import NULL_BLOCK, CacheGroup
@@ -51,10 +53,11 @@ class Admission:
     def __init__(self, vllm_config: VllmConfig, groups: list[CacheGroup]) -> None:
         self.groups = groups
         self.why_no_prefill = ""  # Empty if this engine can prefill.
-        self.why_no_decode = ""  # Empty if it can compute a step in which each request has one token.
         self.computes_first_token = True  # Whether it can compute a prompt of one token, even if it cannot prefill.
         self.in_flight = compat.InFlight(vllm_config)
         self.scheduler = SchedulerAccess(len(groups))
+        self.why_no_decode = decode_only.why_no_decode(self.scheduler.engine_config())  # Empty if it can.
+        self.hits = PrefixHits(groups, self.scheduler)
         self.ledger = BlockLedger(vllm_config, groups, self.scheduler.preempts)
         self.identity = IdentityTracker(vllm_config)
         self.spoiled: list[str] = []  # The requests whose KV the latest step leaves wrong: see `_spoiled_by`.
@@ -66,6 +69,11 @@ class Admission:
     @property
     def has_work(self) -> bool:
         return bool(self._aborted_loads)
+
+    @property
+    def why_only_prefills(self) -> str:
+        """The reason for which an engine that cannot decode refuses a request."""
+        return f"it is no hand-off's prefill, and this engine cannot decode ({self.why_no_decode})"
 
     def loadable(self, tokens: int) -> int:
         """How many of the first `tokens` tokens to load, so that the next token finds every block that it reads.
@@ -104,7 +112,7 @@ class Admission:
     def _objection(self, request: Request, local_hit: int, match: Match) -> str:
         """Why the engine cannot compute what the hits leave; empty if it can."""
         if self.why_no_decode and not (request.kv_transfer_params or {}).get("do_remote_decode"):
-            return f"it is no hand-off's prefill, and this engine cannot decode ({self.why_no_decode})"
+            return self.why_only_prefills
         if not self.why_no_prefill or (request.num_tokens == 1 and self.computes_first_token):
             return ""
         if request.num_tokens == 1:

@@ -5,7 +5,7 @@
 - More steps while only a connector has work. vLLM 0.23 has no `has_pending_push_work`.
 - Forgetting a request that was aborted during its load. vLLM keeps its id, and dies if a client uses that id again.
 - Forgetting a preempted request that vllm-ascend 0.23 has ended. It keeps the request, so the engine never idles.
-- Knowing whether it preempts at all.
+- Knowing whether it preempts at all, whether it is paused, and what each cache group has of a prefix.
 
 No other module holds the scheduler. Only `compat.allow_hybrid_load_errors` replaces any of its code.
 """
@@ -18,13 +18,14 @@ import weakref
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from vllm.v1.core.sched.interface import SchedulerInterface
+from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
 from vllm.v1.request import RequestStatus
 
 from vllm_ascend_kv.connectors import compat
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
 
@@ -47,6 +48,21 @@ class SchedulerAccess:
     def is_for(self, vllm_config: VllmConfig) -> bool:
         """False for the configuration of a `MultiConnector`'s child, which is a copy of the engine's."""
         return self._scheduler.vllm_config is vllm_config
+
+    def engine_config(self) -> VllmConfig:
+        return self._scheduler.vllm_config
+
+    def is_paused(self) -> bool:
+        return self._scheduler.pause_state != PauseState.UNPAUSED
+
+    def block_size(self) -> int:
+        return self._scheduler.block_size
+
+    def cache_coordinator(self) -> KVCacheCoordinator:
+        return self._scheduler.kv_cache_manager.coordinator
+
+    def hits_states(self) -> bool:
+        return not compat.never_hits_states(self._scheduler)
 
     def preempts(self) -> bool:
         """False on a prefill engine of vllm-ascend 0.23. Known only once the scheduler's constructor has returned."""

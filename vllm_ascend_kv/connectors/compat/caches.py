@@ -54,6 +54,11 @@ def max_tp_shards(spec: KVCacheSpec) -> int | None:
     return getattr(spec, "max_tp_shards", None)
 
 
+def is_ring(spec: KVCacheSpec) -> bool:
+    """vLLM has a class for circular buffers, and vllm-ascend also marks a window's spec as one."""
+    return is_a(spec, "CircularBuffer") or getattr(spec, "is_circular", False)
+
+
 def indexer_shards(spec: KVCacheSpec) -> int:
     """Among how many TP ranks a sparse indexer's tokens are split. Only vllm-ascend 0.35 can do so."""
     return getattr(spec, "indexer_cp_size", 1)
@@ -132,7 +137,8 @@ def _cache_group(group: VllmCacheGroup, vllm_config: VllmConfig) -> CacheGroup:
         return CacheGroup(vllm_config.model_config.max_model_len, recurrent=True)
     if is_a(kind, "SlidingWindow"):
         reach = settings.sliding_window - 1 + getattr(settings, "extra_retained_tokens", 0)
-        return CacheGroup(block_size, reach, replayed=not getattr(group, "prefix_cacheable", True))
+        is_mla = any(is_a(spec, "MLA") for spec in getattr(group, "distinct_specs", (kind,)))
+        return CacheGroup(block_size, reach, replayed=not getattr(group, "prefix_cacheable", True), is_exact=is_mla)
     if is_a(kind, "ChunkedLocal"):
         return CacheGroup(block_size, reach=settings.attention_chunk_size)
     if is_a(kind, "FullAttention"):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm import outputs
 
+from vllm_ascend_kv.connectors.compat.caches import is_a
 from vllm_ascend_kv.connectors.compat.connector_api import LOSES_WAITING_REQUESTS
 
 if TYPE_CHECKING:
@@ -79,3 +80,25 @@ def request_error(code: str, message: str) -> Any:
 def aborted_loads(scheduler: SchedulerInterface) -> set[str]:
     """The scheduler's own set of the requests that were aborted during their load. 0.23 keeps none."""
     return getattr(scheduler, "_aborted_kv_loads", set())
+
+
+def can_repeat_lookup(coordinator: Any, request: Request) -> bool:
+    """Whether a lookup by group exists, and a connector can have it repeated over fewer block hashes.
+
+    0.35 does not let a request that scores its prompt wait, and hashes a streaming session anew for each lookup. It
+    loads nothing for either, and then steps back by itself.
+    """
+    is_exempt = not LOSES_WAITING_REQUESTS and (request.skip_reading_external_kv or request.resumable)
+    return hasattr(coordinator, "find_longest_cache_hit_per_group") and not is_exempt
+
+
+def never_hits_states(scheduler: SchedulerInterface) -> bool:
+    """vllm-ascend 0.23's recompute scheduler gives a decoder's request no cached state, even if there is one."""
+    is_recompute = is_a(scheduler.__class__, "Recompute")
+    return LOSES_WAITING_REQUESTS and is_recompute and not getattr(scheduler, "is_kv_producer", False)
+
+
+def attention_hit(coordinator: Any, hashes: list[Any], limit: int, recurrent: list[bool]) -> int:
+    """The prefix that all but the recurrent groups have. 0.35 gives each group's hit, and vllm-ascend 0.23 this."""
+    hits = coordinator.find_longest_cache_hit_per_group(hashes, limit)[1]
+    return hits if isinstance(hits, int) else min(hit for hit, skip in zip(hits, recurrent, strict=True) if not skip)

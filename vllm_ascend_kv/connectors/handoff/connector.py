@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -21,6 +22,7 @@ from vllm_ascend_kv.memory.layout import Unsupported
 from vllm_ascend_kv.options.connectors import handoff_options
 from vllm_ascend_kv.options.names import NAMES
 from vllm_ascend_kv.options.parsing import OptionError, log_once
+from vllm_ascend_kv.transport import hixl
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -99,13 +101,8 @@ class AscendKVLayerwiseConnector(BaseConnector):
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
-        """A load brings the recurrent state, so the attention blocks that D has cached beyond its own state count.
-
-        It would not bring a window's blocks before that hit. And when nothing is left to load, vLLM goes back to the
-        state's position and computes from there without asking again, which only an engine that can prefill may do.
-        """
-        has_windows = any(group.reach is not None for group in self._admission.groups)
-        return self._kv_transfer_config.is_kv_consumer and not has_windows and not self._admission.why_no_prefill
+        """A load brings the recurrent state, so the attention blocks that D has cached beyond its own state count."""
+        return self._kv_transfer_config.is_kv_consumer and self._admission.hits.can_be_completed
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         """Unless a load names the windows under bounded replay, vLLM cuts it short and computes them again."""
@@ -120,17 +117,18 @@ class AscendKVLayerwiseConnector(BaseConnector):
         cache = engine.local_cache(self._vllm_config, self._kv_cache_config, kv_caches)
         self.shutdown()  # A runner that profiles with a small cache registers twice.
         self._require_first_place()
+        if cache.device.kind == "npu" and not self._may_have_pool():
+            hixl.drop_relay_buffers(os.environ, hixl.Releases.installed())
         layerwise = self.LAYERWISE or self._options.use_layerwise
         swaps = self._needs_swap_space()
         self._worker = HandoffWorker(self._vllm_config, cache, self._options, self._recorder, layerwise, swaps)
 
     def unregister_kv_caches(self) -> None:
-        super().unregister_kv_caches()
+        """vLLM is about to unmap the cache."""
         if self._worker:
             self._worker.sleep()
 
     def restore_kv_caches(self) -> None:
-        super().restore_kv_caches()
         if self._worker:
             self._worker.wake()
 
@@ -148,6 +146,10 @@ class AscendKVLayerwiseConnector(BaseConnector):
                         f"list the hand-off before {earlier.__name__} in 'connectors': this engine could not "
                         f"prefill the rest of a partial hit ({reason})"
                     )
+
+    def _may_have_pool(self) -> bool:
+        """Whether any other connector runs in this worker."""
+        return engine.connector_classes(self._vllm_config) != [type(self)]
 
     def _needs_swap_space(self) -> bool:
         """The recompute scheduler needs a host tier for preempted requests, unless another connector keeps their KV."""

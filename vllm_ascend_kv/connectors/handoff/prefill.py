@@ -71,6 +71,9 @@ class PrefillSide:
     def holds_finished_blocks(self) -> bool:
         return bool(self._held)
 
+    def offers(self, request: Request) -> bool:
+        return request.request_id in self._prefills
+
     def expects_release(self) -> bool:
         """D normally releases an offer within moments. After a heartbeat, waiting for it is worse than preempting."""
         return bool(self._held) and time.monotonic() < self._held_at + self._context.protocol.timing.heartbeat
@@ -107,8 +110,6 @@ class PrefillSide:
         self._prefills[request.request_id] = self._by_offer[offer.id] = prefill
         if tokens and recurrent:
             compat.drop_last_prompt_token(request)
-        if context.admission.why_no_decode:
-            request.max_tokens = 1
         if params.invitation:
             # Our proxy leaves the client's limit in the request where that limit decides how the prompt is truncated.
             request.max_tokens = 1

@@ -138,6 +138,12 @@ class HandoffScheduler:
             self._prefill.give_up_outdated()
 
     def add(self, request: Request) -> None:
+        self._add_to_its_side(request)
+        admission = self._context.admission
+        if admission.why_no_decode and not self._prefill.offers(request):
+            admission.refuse(request, "cannot_prefill", admission.why_only_prefills, self._context.protocol.recorder)
+
+    def _add_to_its_side(self, request: Request) -> None:
         try:
             if (params := self._context.params_parser.read(request.kv_transfer_params)) is None:
                 return

@@ -84,7 +84,7 @@ class HandoffWorker:
             serves=config.is_kv_producer, reads=config.is_kv_consumer,
         )  # fmt: skip
         self._mover = self._open_mover()
-        self._drafts = DraftClearer(cache.layout, cache.device, cache.tensors)
+        self._drafts = DraftClearer(cache.layout, cache.device, cache.by_layer)
         self._channel = Channel(messages.HandoffMessage, host, options.port_range(), trust)
         context = ProtocolContext(self._channel.send, Timing(options.lease_seconds, options.offer_seconds), recorder)
         # Where several of P's ranks hold the same bytes, this makes D's ranks and engines choose different ones.

@@ -88,23 +88,20 @@ class ModelWatcher:
     def has_unacknowledged_change(self) -> bool:
         return max(self._weights_changed_in, self._adapters_changed_in) > self._acknowledged
 
-    def begin_step(self, query: IdentityQuery, is_asleep: bool = False) -> None:
-        """A sleeping engine can take an empty step. Its weights are then out of reach, and are sampled on waking."""
+    def begin_step(self, query: IdentityQuery) -> None:
         if query.step == self._step:  # A sibling connector has passed it on already.
             return
         self._step, self._acknowledged = query.step, query.acknowledged
         report = IdentityReport(query.step, self._parallel.rank)
         has_paused = self._expects_updates and time.monotonic() - self._paused_at > UPDATE_SECONDS
-        if is_asleep:
-            self._reloaded = True
-        elif query.sample_weights or self._reloaded or has_paused:
+        if query.sample_weights or self._reloaded or has_paused:
             before = self._grid
             self._grid = self._sample_grid()
             self._reloaded = False
             if self._grid != before:
                 report.weights = self._sample()
                 self._weights_changed_in = query.step
-        if not is_asleep and (manager := getattr(self._worker.model_runner, "lora_manager", None)):
+        if manager := getattr(self._worker.model_runner, "lora_manager", None):
             report.replaced_adapters = self._replaced_adapters(manager)
             report.adapters_unlike_files = [
                 adapter.lora_int_id for adapter in query.adapters if self._differs_from_files(manager, adapter)

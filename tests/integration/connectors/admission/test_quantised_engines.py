@@ -6,8 +6,10 @@ import pytest
 
 from harness.rig.engine import IS_OLD_VLLM, RequestStatus, RigEngine, run
 from harness.rig.fake_model import layers_of
-from harness.rig.handoffs import assert_hands_off, both_at_once, fresh, pair
+from harness.rig.handoffs import PREFILL, assert_hands_off, both_at_once, fresh, pair
 from harness.serving.evidence import handoff_config
+from harness.serving.pool import store_config
+from tests.support.connectors.multi import BYSTANDER
 
 pytestmark = pytest.mark.both_vllms
 B = 16
@@ -31,6 +33,8 @@ def test_c8_engines_serve_only_hand_offs(log):
         assert_refused(d, d.submit(fresh(20)), log, "with a C8 cache")
         assert_refused(d, d.submit(fresh(1)), log, "its prompt has only one token")
         assert_refused(p, p.submit(fresh(20)), log, "this engine cannot decode")
+        for params in ({"do_remote_decode": "yes"}, {"do_remote_decode": True, "do_remote_prefill": True}):
+            assert_refused(p, p.submit(fresh(20), params), log, "this engine cannot decode")
         for length in (2, 64, 65):
             assert_hands_off(p, d, fresh(length))
 
@@ -45,6 +49,16 @@ def test_a_token_that_a_c8_prefill_engine_computes_alone_is_never_used(layers):
         before = sum(p.computed_tokens.values())
         assert_hands_off(p, d, prompt + fresh(10))
         assert sum(p.computed_tokens.values()) - before >= len(prompt) + 9
+
+
+def test_a_store_beside_another_packages_connector_does_not_save_such_a_token():
+    children = [store_config("producer", host_size="8MiB"), BYSTANDER]
+    config = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"}
+    config["kv_connector_extra_config"] = {"connectors": children}
+    with RigEngine(config, layers=GQA, configure=c8, max_batched_tokens=31, prefix_caching=False) as p:
+        p.submit(fresh(2 * B), PREFILL)
+        run(p)
+        assert p.metric("saved_tokens_total", "host") == B
 
 
 @pytest.mark.skipif(IS_OLD_VLLM, reason="vllm-ascend 0.23 goes by the chip")

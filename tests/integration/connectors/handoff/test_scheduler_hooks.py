@@ -1,16 +1,17 @@
-"""What vLLM 0.35 asks of a connector beyond loads: sleep, early loads, divergent hits, and blocks about to be freed."""
+"""What vLLM 0.35 asks of a connector beyond loads: sleep, early loads, and blocks about to be freed."""
 
 import pytest
+from vllm.v1.core.sched.interface import PauseState
 
 from harness.rig.engine import IS_OLD_VLLM, RequestStatus, RigEngine, expected_output, run
 from harness.rig.fake_model import layers_of
-from harness.rig.handoffs import PREFILL, assert_hands_off, both_at_once, fresh, pair, prefill_first, warm
+from harness.rig.handoffs import PREFILL, assert_hands_off, both_at_once, fresh, pair, prefill_first
 from harness.serving.evidence import handoff_config
 from harness.serving.pool import store_config
 
 pytestmark = pytest.mark.skipif(IS_OLD_VLLM, reason="vLLM 0.23 has none of these hooks")
 B = 16
-GQA, RECURRENT = layers_of("full", "full"), layers_of("state", "full")
+GQA = layers_of("full", "full")
 
 
 def sleep_mode(vllm_config):
@@ -46,6 +47,17 @@ def test_a_cache_that_is_unmapped_in_mid_transfer_gives_no_token(sleeper):
         assert (request.status, p.used_blocks, d.used_blocks) == (RequestStatus.FINISHED_ERROR, 0, 0)
         engine.wake()
         assert_hands_off(p, d, fresh(150))
+
+
+def test_a_paused_engine_leaves_its_weights_alone_in_an_empty_step():
+    with RigEngine(handoff_config("consumer"), configure=sleep_mode) as d:
+        d.scheduler.connector._admission.identity.query = lambda output: "query"  # The fake model has no weights.
+        d.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+        d.abort(d.submit(fresh(5)))
+        assert d.scheduler.schedule().kv_connector_metadata.identity_query is None
+        d.scheduler.set_pause_state(PauseState.UNPAUSED)
+        d.submit(fresh(5))
+        assert d.scheduler.schedule().kv_connector_metadata.identity_query is not None
 
 
 def test_the_host_tier_outlives_a_sleep_that_keeps_it():
@@ -87,31 +99,6 @@ def test_a_store_hit_loads_while_the_batch_is_full():
         engine.abort(running)
         run(engine)
         assert list(request.output_token_ids) == expected_output(prompt)
-
-
-@pytest.mark.parametrize("policy", ["fail", "recompute"])
-def test_attention_blocks_beyond_ds_own_state_are_not_loaded_again(policy):
-    with pair(RECURRENT, policy=policy) as (p, d):
-        assert_hands_off(p, d, first := fresh(10 * B + 5))  # D now has these blocks, and a state only at their end.
-        assert_hands_off(p, d, first[: 8 * B] + fresh(40), local_hit=8 * B)
-
-        on_p, request = both_at_once(p, d, prompt := first[: 6 * B] + fresh(100))
-        p.step()
-        run(d, until=lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
-        p.abort(on_p)
-        run(p, d)
-        assert list(request.output_token_ids) == (expected_output(prompt) if policy == "recompute" else [])
-
-        _, request = both_at_once(p, d, prompt := first[: 4 * B + 1])  # No token is left to load with the state.
-        run(p, d)
-        assert list(request.output_token_ids) == expected_output(prompt)
-
-
-def test_a_hit_does_not_diverge_where_a_window_would_be_missing():
-    with pair(layers_of("state", "window", "full")) as (p, d):
-        assert_hands_off(p, d, first := fresh(10 * B + 5))
-        prompt = first[: 8 * B] + fresh(5)
-        assert_hands_off(p, d, prompt, warm(d, prompt[:0]))
 
 
 @pytest.mark.parametrize("is_released", [True, False])
