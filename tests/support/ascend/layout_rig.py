@@ -36,7 +36,7 @@ def for_this_vllm(cases):
 
 
 @contextlib.contextmanager
-def engine(role, build, tp, dcp, pcp, interleave, options, additional_config):
+def engine(role, build, tp, dcp, pcp, interleave, options, additional_config, config=handoff_config):
     ranks = [
         Rank(tp, index, seed=role == "producer", dcp=dcp, pcp=pcp, pcp_index=pcp_index, interleave=interleave)
         for pcp_index in range(pcp)
@@ -50,7 +50,7 @@ def engine(role, build, tp, dcp, pcp, interleave, options, additional_config):
         vllm_config.compilation_config.static_forward_context = {name: e.module for name, e in entries[0].items()}
 
     with RigEngine(
-        handoff_config(role, **options),
+        config(role, **options),
         layers=tuple(entry.layer for entry in entries[0].values()),
         tp=tp,
         dcp=dcp,

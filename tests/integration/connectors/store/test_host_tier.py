@@ -9,12 +9,11 @@ import pytest
 from vllm.config import KVEventsConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from harness.rig.engine import expected_output, run
+from harness.rig.engine import drafting, expected_output, run
 from harness.rig.fake_model import WrongKV, allocator, layers_of
 from harness.rig.stores import serve, settle, store_engine, store_scheduler
 from harness.serving.evidence import fresh_prompt
 from harness.serving.pool import store_config
-from tests.integration.connectors.handoff.test_models import drafting
 from vllm_ascend_kv.connectors.engine import hashes_media
 from vllm_ascend_kv.memory.layout import CacheGroup, Unsupported
 from vllm_ascend_kv.store.host import HostTier

@@ -1,13 +1,15 @@
 """vllm-ascend's cache layouts go through the host tier and the pool byte for byte, also between unequal TP."""
 
-import pytest
-import torch
+from functools import partial
 
-from harness.rig.engine import IS_OLD_VLLM, run
+import pytest
+
+from harness.rig.engine import run
 from harness.rig.stores import settle
 from harness.serving.evidence import fresh_prompt
 from harness.serving.pool import PoolServers, store_config
-from tests.integration.connectors.handoff import test_ascend_layouts as layouts
+from tests.integration.connectors.handoff.test_ascend_layouts import MOVED
+from tests.support.ascend.layout_rig import TOKENS, assert_same_kv, engine, for_this_vllm
 from vllm_ascend_kv.memory.layout import Unsupported
 
 # Refused, or not shared: the pool's keys tell a fused MLA tensor from a pair.
@@ -25,28 +27,26 @@ def pool():
     "name",
     [
         pytest.param(name, marks=() if name in QUICK else pytest.mark.full)
-        for name in layouts.for_this_vllm(layouts.MOVED)
-        if not any(word in name for word in REFUSED) and not (IS_OLD_VLLM and name in layouts.REFUSED_BY_OLD_VLLM)
+        for name in for_this_vllm(MOVED)
+        if not any(word in name for word in REFUSED)
     ],
 )
-def test_the_layout_is_stored_byte_for_byte(pool, name, monkeypatch):
-    monkeypatch.setattr(layouts, "handoff_config", lambda role: pool.config(role, host_size="512MiB"))
-    writing, reading = layouts.MOVED[name]
-    with layouts.engine("producer", *writing) as writer, layouts.engine("consumer", *reading) as reader:
-        request = writer.submit(prompt := fresh_prompt(layouts.TOKENS + 1), max_tokens=1)
+def test_the_layout_is_stored_byte_for_byte(pool, name):
+    writing, reading = ({**side, "config": partial(pool.config, host_size="512MiB")} for side in MOVED[name])
+    with engine("producer", **writing) as writer, engine("consumer", **reading) as reader:
+        request = writer.submit(prompt := fresh_prompt(TOKENS + 1), max_tokens=1)
         run(writer, until=request.is_finished)
         written = writer.block_tables(request)
         settle(writer)
         request = reader.submit(prompt)
-        run(reader, until=lambda: request.num_computed_tokens > layouts.TOKENS)
-        assert reader.metric("tokens_total", "pool") == layouts.TOKENS
-        for layer in reader.layers:
-            expected = layouts.over_all_ranks(writer, layer.name, written)[0]
-            for loaded in layouts.over_all_ranks(reader, layer.name, reader.block_tables(request)):
-                assert all(map(torch.equal, loaded, expected)), layer.name
+        run(reader, until=lambda: request.num_computed_tokens > TOKENS)
+        assert reader.metric("tokens_total", "pool") == TOKENS
+        assert_same_kv(writer, written, reader, reader.block_tables(request))
 
 
-def test_compressed_caches_are_refused_by_name(monkeypatch):
-    monkeypatch.setattr(layouts, "handoff_config", store_config)
-    with pytest.raises(Unsupported, match="DeepSeek V4"), layouts.engine("both", *layouts.MOVED["23 compressed"][0]):
+def test_compressed_caches_are_refused_by_name():
+    with (
+        pytest.raises(Unsupported, match="DeepSeek V4"),
+        engine("both", **MOVED["23 compressed"][0], config=store_config),
+    ):
         pass
