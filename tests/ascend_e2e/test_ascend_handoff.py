@@ -8,6 +8,7 @@ import pytest
 from harness.serving.engines import complete
 from harness.serving.evidence import assert_drained, handoff_config, loaded_tokens
 from tests.support.ascend.engines import (
+    CACHED_STATES,
     IS_OLD,
     MTP,
     RECOMPUTE_SCHEDULER,
@@ -29,7 +30,6 @@ from tests.support.routers.metaserver import Metaserver
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 
 TP2, PP2 = ("--tensor-parallel-size", 2), ("--pipeline-parallel-size", 2)
-NO_GDN = not_on_old("its GDN operators are not emulated")
 
 
 def case(name, model="gqa", both=None, on_p=None, on_d=None, marks=()):
@@ -56,15 +56,15 @@ def start(side, model, flags=(), **settings):
             both={"env": {"VLLM_USE_V2_MODEL_RUNNER": "1"}},
             marks=pytest.mark.skipif(not IS_OLD, reason="every other test has this runner"),
         ),
-        case("sliding", "sliding", marks=not_on_old("D refuses a model with several cache groups")),
+        case("sliding", "sliding"),
         case("mla", "mla"),
         case("mla-nz", "mla", on_d={"additional": {"enable_kv_nz": True}}),
         case("mla-mtp", "mla-mtp", both={"flags": MTP}, on_d={"additional": RECOMPUTE_SCHEDULER}),
         case("mla-w8a8", "mla-w8a8", marks=not_on_old("its MLAPO is not emulated")),
         case("sfa", "sfa"),
-        case("gdn", "gdn", marks=NO_GDN),
-        case("gdn-mtp", "gdn", both={"flags": MTP}, marks=NO_GDN),
-        case("gdn-wide", "gdn-wide", both={"flags": ("--enable-prefix-caching",)}, marks=NO_GDN),
+        case("gdn", "gdn"),
+        case("gdn-mtp", "gdn", both={"flags": MTP}),
+        case("gdn-wide", "gdn-wide", both={"flags": CACHED_STATES}),
     ],
 )
 def test_a_handoff(model, on_p, on_d):
@@ -95,7 +95,7 @@ def p_with_other_weights(model):
     [
         pytest.param("gqa", None, id="gqa"),
         pytest.param("gqa", RECOMPUTE_SCHEDULER, id="recompute-scheduler"),
-        pytest.param("gdn", None, id="gdn", marks=NO_GDN),
+        pytest.param("gdn", None, id="gdn"),
     ],
 )
 def test_a_failed_load_fails_only_its_request(model, additional):

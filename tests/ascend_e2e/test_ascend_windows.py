@@ -16,11 +16,10 @@ from tests.support.ascend.engines import (
     engine,
     fresh,
     host_store,
-    not_on_old,
     prefiller,
 )
 
-pytestmark = [pytest.mark.full, not_on_old("D refuses a model with several cache groups")]
+pytestmark = [pytest.mark.full, pytest.mark.both_vllms]
 WINDOW = MODELS["sliding"]["sliding_window"]
 
 

@@ -35,6 +35,7 @@ from harness.serving.pool import store_config
 from harness.serving.proxy import Proxy
 from tests.emulator import environment as emulator
 from tests.emulator.environment import RELEASE
+from tests.support.models.variants import VARIANTS, variant_path
 
 # The real vllm-ascend on the emulated NPU, with its own block size of 128.
 ASCEND = Platform(
@@ -49,6 +50,8 @@ IS_OLD = RELEASE == "0.23"
 RECOMPUTE_SCHEDULER = {"recompute_scheduler_enable": True}
 MOE_DP = ("--data-parallel-size", 2, "--enable-expert-parallel")
 MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}')
+# For "gdn-wide". vLLM 0.23 needs a step that holds a whole block.
+CACHED_STATES = ("--enable-prefix-caching", *(("--max-num-batched-tokens", 512) if IS_OLD else ()))
 # vllm-ascend's MLA prefill rounds to bfloat16 and its decode does not, and D decodes the prompt's last token.
 TOLERANCES = {"mla": 5e-2, "mla-mtp": 5e-2, "mla-w8a8": 1e-1}
 # vllm-ascend quantises only 16-bit models, and vLLM 0.23 takes only those for sparse attention.
@@ -64,6 +67,9 @@ def engine(model, kv_config=None, *flags, graphs=None, additional=None, env=None
     additional, env = additional or {}, env or {}
     if model in _FLOAT16:
         flags = ("--dtype", "float16", *flags)
+    variant = model
+    if IS_OLD and f"{model}-as-released" in VARIANTS:
+        variant, flags = f"{model}-as-released", ("--language-model-only", *flags)
     if graphs:
         compilation = {"cudagraph_mode": graphs, "cudagraph_capture_sizes": [1, 4, 64]}
         if "PIECEWISE" in graphs or IS_OLD:
@@ -74,7 +80,10 @@ def engine(model, kv_config=None, *flags, graphs=None, additional=None, env=None
         else:
             compilation["mode"] = 0
         flags = ("--no-enforce-eager", "--compilation-config", json.dumps(compilation), *flags)
-    return Engine(model, kv_config, *flags, platform=ASCEND, additional=additional, env=env)
+    served = variant_path(variant) if variant in VARIANTS else model
+    server = Engine(served, kv_config, *flags, platform=ASCEND, additional=additional, env=env)
+    server.model_name = model
+    return server
 
 
 def prefiller(model, *flags, **settings):

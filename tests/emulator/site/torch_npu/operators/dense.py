@@ -1,5 +1,7 @@
 """Norms, matrix products, RoPE and sampling."""
 
+from collections import defaultdict
+
 import torch
 from torch.nn import functional
 
@@ -47,6 +49,12 @@ def npu_dynamic_quant(x, dst_type=torch.int8):
 
 
 @operator(TORCH_NPU)
+def npu_quantize(x, scale, offset, dtype, axis, div_mode):
+    assert (dtype, axis, div_mode) == (torch.qint8, -1, False)
+    return (x.float() * scale.float() + (0 if offset is None else offset.float())).round().clamp(-128, 127).char()
+
+
+@operator(TORCH_NPU)
 def npu_quant_matmul(x, weight, scale, *, pertoken_scale, bias=None, output_dtype=torch.float32):
     result = (x.float() @ weight.float()) * scale * pertoken_scale.view(-1, 1)
     return (result if bias is None else result + bias).to(output_dtype)
@@ -90,3 +98,22 @@ def rope_forward_triton_siso(x, cos, sin, *, rope_dim, is_neox_style):
 @operator(KERNELS)
 def rope_forward_triton(q, k, *, cos_sin_cache, positions, out_dtype=None, **style):
     return tuple(rope_forward_triton_siso(x, *cos_sin_cache[positions].chunk(2, -1), **style) for x in (q, k))
+
+
+@operator(KERNELS)
+def split_qkv_rmsnorm_mrope_kernel(qkv, q_weight, q_bias, k_weight, k_bias, cos_sin, q, k, v, gate, *sizes):
+    """The sizes before the heads' only share out the work."""
+    _, _, size, _, _, epsilon, _, height, width, has_bias, is_interleaved, rope_dim, half, _, has_gate = sizes[4:]
+    assert is_interleaved and has_gate and not has_bias
+    gated, keys, v[:] = qkv.split([2 * q.shape[1], k.shape[1], v.shape[1]], 1)
+    queries, gates = gated.unflatten(1, (-1, 2, size)).unbind(2)
+    gate[:], pairs = gates.flatten(1), torch.arange(half)
+    axes = pairs % 3 * (pairs <= 3 * torch.tensor([0, height, width])[pairs % 3])
+    cos, sin = (factors.gather(0, axes.expand(1, len(qkv), -1))[0] for factors in cos_sin.chunk(2, -1))
+    for output, x, weight in ((q, queries, q_weight), (k, keys.unflatten(1, (-1, size)), k_weight)):
+        x = npu_rms_norm(x, weight, epsilon)[0]
+        output[:] = rope_forward_triton_siso(x, cos, sin, rope_dim=rope_dim, is_neox_style=True).flatten(1)
+
+
+# A kernel is indexed by its grid, and then called.
+KERNELS["split_qkv_rmsnorm_mrope_kernel"] = defaultdict(lambda run=KERNELS["split_qkv_rmsnorm_mrope_kernel"]: run)

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from torch_npu import held
-from torch_npu.operators.tables import FLA, KERNELS, operator
+from torch_npu.operators.tables import EXTENSION, FLA, KERNELS, operator
 
 KERNELS["supports_gdn_prepare"] = lambda *args: False
 
@@ -50,6 +50,32 @@ def causal_conv1d_update(
     return out
 
 
+@operator(EXTENSION, on_cache=True)
+def npu_causal_conv1d_custom(
+    output, x, weight, *, conv_state, bias_opt, query_start_loc_opt, cache_indices_opt, initial_state_mode_opt,
+    num_accepted_tokens_opt, activation_mode, pad_slot_id, run_mode,
+):  # fmt: skip
+    """vllm-ascend 0.23's one operator for both of the above."""
+    slots = cache_indices_opt[:, 0] if cache_indices_opt.dim() == 2 else cache_indices_opt
+    common = {"query_start_loc": query_start_loc_opt, "activation": activation_mode, "null_block_id": pad_slot_id}
+    if run_mode == 0:
+        output[:] = causal_conv1d_fn(
+            x, weight, bias_opt, conv_states=conv_state, cache_indices=slots, has_initial_state=initial_state_mode_opt,
+            pad_slot_id=pad_slot_id, head_num=0, **common,
+        )  # fmt: skip
+    else:
+        causal_conv1d_update(
+            x, conv_state, weight, bias=bias_opt, conv_state_indices=slots, max_query_len=None, out=output,
+            num_accepted_tokens=num_accepted_tokens_opt, **common,
+        )  # fmt: skip
+    return output
+
+
+@operator(EXTENSION)
+def npu_fused_gdn_gating(log_rate, a, b, bias):
+    return (-log_rate.float().exp() * functional.softplus(a.float() + bias))[None], b.sigmoid()[None]
+
+
 def _delta_step(state, query, key, value, gate, beta):
     query, key = (x.float().repeat_interleave(len(value) // len(x), 0) for x in (query, key))
     state = state.float() * gate.exp()[:, None, None]
@@ -70,6 +96,11 @@ def recurrent_gated_delta_rule(
                 state, output[i] = _delta_step(state, q[i] * scale, k[i], v[i], g[i], beta[i])
                 held.write(states, (slot,), state)
     return output
+
+
+@operator(EXTENSION, on_cache=True)
+def npu_recurrent_gated_delta_rule(*, query, key, value, state, **options):
+    return recurrent_gated_delta_rule(query, key, value, state, **options)
 
 
 @operator(KERNELS)
