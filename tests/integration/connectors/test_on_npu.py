@@ -8,7 +8,7 @@ import torch
 
 from harness.rig.engine import RigEngine, run
 from harness.rig.fake_model import WrongKV, allocator, layers_of
-from harness.rig.handoffs import assert_hands_off, both_at_once
+from harness.rig.handoffs import assert_hands_off, both_at_once, pair
 from harness.rig.stores import serve, store_engine
 from harness.serving.evidence import fresh_prompt
 from harness.serving.evidence import handoff_config as config
@@ -49,6 +49,16 @@ def test_a_handoff(name, connector, both, on_p, on_d):
     with engines_on(name), RigEngine(producer, **both, **on_p) as p, RigEngine(consumer, **both, **on_d) as d:
         for length in (2, B + 1, 300):
             assert_hands_off(p, d, fresh_prompt(length))
+
+
+@pytest.mark.parametrize("name", DEVICES)
+def test_hand_offs_go_on_after_sleep(name):
+    with engines_on(name), pair(layers_of("full")) as (p, d):
+        for sleeper in (p, d, p):
+            assert_hands_off(p, d, fresh_prompt(100))
+            sleeper.sleep()
+            sleeper.wake()
+        assert_hands_off(p, d, fresh_prompt(100))
 
 
 @pytest.mark.parametrize("name", DEVICES)

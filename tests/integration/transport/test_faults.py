@@ -97,3 +97,14 @@ def test_a_frozen_reader_loses_its_slots_and_holds_up_nobody(setup):
         eventually(lambda: server.slots_in_use() == 0)
         frozen.thaw()
         assert "ReadError" in frozen.answer()
+
+
+def test_either_side_can_close_its_mover_and_open_another(setup, side):
+    plans = [shuffled(4096, MIB, at=turn * MIB) for turn in range(3)]
+    with PeerProcess(setup) as peer:
+        assert side.read(peer, plans[:1]).result(PATIENCE) is None
+        peer.endpoint = peer.ask("reopen").answer()
+        assert side.read(peer, plans[1:2]).result(PATIENCE) is None
+        side.reopen()
+        assert side.read(peer, plans[2:]).result(PATIENCE) is None
+        assert side.holds(peer, plans)

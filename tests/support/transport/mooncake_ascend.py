@@ -48,6 +48,8 @@ class TransferEngine:
 
     def unregister_memory(self, address):
         torch.npu.require_device("unregister_memory")
+        while self._connections:  # As vllm-ascend's source says of this call.
+            self._connections.popitem()[1].close()
         return 0 if self.ranges.pop(address, None) else -3
 
     def send_probe(self, name):

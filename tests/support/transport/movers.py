@@ -11,7 +11,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -137,7 +137,8 @@ class Side:
         layout = describe(caches, dict.fromkeys(caches, LayerSpec(0, heads=4)), [CacheGroup(64)], BLOCKS)
         parsed = parse_options(HandoffOptions, {"transport": setup.split("/")[0], **options})
         memory = [self.buffer.region], [self.buffer.tensor], layout
-        self.mover = Mover(parsed, "127.0.0.1", Trust("secret"), device, *memory, serves=serves, reads=reads)
+        self._open = partial(Mover, parsed, "127.0.0.1", Trust("secret"), device, *memory, serves=serves, reads=reads)
+        self.mover = self._open()
         self.endpoint = self.mover.endpoint
         self.description = SimpleNamespace(endpoint=self.endpoint, start=self.start)
 
@@ -153,6 +154,13 @@ class Side:
         plans = [plan.shifted(peer.start, self.start) for plan in plans]
         future.read = self.mover.read(peer.endpoint, plans, future.set_result)
         return future
+
+    def reopen(self):
+        """As a worker does when it sleeps and wakes. Returns the new endpoint."""
+        self.mover.close()
+        self.mover = self._open()
+        self.endpoint = self.mover.endpoint
+        return self.endpoint
 
     def bytes(self):
         return self.buffer.tensor.cpu().numpy()
