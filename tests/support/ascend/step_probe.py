@@ -1,4 +1,4 @@
-"""For --worker-extension-cls: shows what an engine's steps read from the cache, and what its draft guesses."""
+"""For --worker-extension-cls: shows what an engine's steps read from the cache, and what its draft computes."""
 
 from unittest.mock import patch
 
@@ -45,16 +45,11 @@ class StepProbe:
 
         (patched := patch.object(self, "execute_model", execute_model)).start()
 
-    def note_guesses(self):
+    def note_draft_outputs(self):
         """From now on. Only for model runner V2."""
-        speculator, self._guesses = self.model_runner.speculator, []
+        self._outputs = []
+        self.model_runner.speculator.model.register_forward_hook(lambda *call: self._outputs.append(call[-1].tolist()))
 
-        def propose(*args, propose=speculator.propose, **kwargs):
-            self._guesses.append((tokens := propose(*args, **kwargs)).tolist())
-            return tokens
-
-        speculator.propose = propose
-
-    def take_guesses(self):
-        guesses, self._guesses = self._guesses, []
-        return guesses
+    def take_draft_outputs(self):
+        outputs, self._outputs = self._outputs, []
+        return outputs
