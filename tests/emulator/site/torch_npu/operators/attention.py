@@ -1,13 +1,12 @@
 """Full, windowed and sparse attention."""
 
-import functools
 import itertools
 
 import torch
 from torch.nn import functional
 
-from torch_npu import absent, graphs
-from torch_npu.operators import sorting, unchecked  # noqa: F401 (importing enters them)
+from torch_npu import absent
+from torch_npu.operators import sorting, sparse_prolog, unchecked  # noqa: F401 (importing enters them)
 from torch_npu.operators.cache import gather
 from torch_npu.operators.tables import EXTENSION, TORCH_NPU, operator
 
@@ -86,20 +85,9 @@ def npu_fused_infer_attention_score_v2(
     )
 
 
-def _attend_into(name, *args, out, workspace, **options):
-    """The form for graphs. Context parallelism reads the second result too."""
-    output, log_sums = TORCH_NPU[name](*args, **options)
-    out[0].copy_(output[: len(out[0])])
-    if options.get("softmax_lse_flag") or options.get("return_softmax_lse"):
-        out[1].copy_(log_sums)
-
-
 TORCH_NPU["_npu_paged_attention"] = absent.placeholder("torch_npu._npu_paged_attention")  # Only compared with.
 for _version in ("", "_v2"):
     TORCH_NPU[f"_npu_fused_infer_attention_score{_version}_get_max_workspace"] = lambda *args, **kwargs: torch.empty(1)
-    _name = f"npu_fused_infer_attention_score{_version}"
-    TORCH_NPU[_name].out = functools.partial(graphs.noted, _attend_into, _name)
-    setattr(torch.ops.npu, _name, TORCH_NPU[_name])
 
 
 @operator(TORCH_NPU, on_cache=True)
@@ -147,3 +135,6 @@ def npu_sparse_flash_attention(
         sums[0, rows] = shares.sum(-1)
         output[rows] = shares @ latent.float() / sums[0, rows, :, None].clamp(min=1)
     return output, maxima, sums
+
+
+from torch_npu.operators import attention_forms  # noqa: E402, F401 (it builds on the operators above)
