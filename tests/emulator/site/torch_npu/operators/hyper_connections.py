@@ -11,7 +11,7 @@ def npu_hc_pre_v3(x, weight, scale, base, pre_mix, *, hc_mult, hc_sinkhorn_iters
     flat = x.flatten(-2).double()
     mixes = flat * torch.rsqrt(flat.square().mean(-1, keepdim=True) + norm_eps) @ weight.double().T
     sizes = [hc_mult, hc_mult, hc_mult**2]
-    pre, post, carry = (mixes * scale.repeat_interleave(torch.tensor(sizes)) + base).split(sizes, -1)
+    pre, post, carry = map(torch.addcmul, base.double().split(sizes), mixes.split(sizes, -1), scale.double().unbind())
     pre, carry = pre.sigmoid() + hc_eps, carry.unflatten(-1, (hc_mult, hc_mult)).softmax(-1) + hc_eps
     for axis in [-2, *[-1, -2] * (hc_sinkhorn_iters - 1)]:
         carry = carry / (carry.sum(axis, keepdim=True) + hc_eps)
