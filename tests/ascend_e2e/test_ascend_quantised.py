@@ -89,11 +89,6 @@ def assert_close_to(reference, url, d):
         pytest.param("gqa-partly-c8", (), (), None, id="one-plain-layer"),
     ],
 )
-@pytest.mark.xfail(
-    raises=urllib.error.HTTPError,
-    strict=False,
-    reason="the proxy asks P for log-probabilities, which can be NaN when a C8 P computes one token alone",
-)
 def test_c8(model, on_p, on_d, graphs):
     p, d = prefiller(model, *FLAGS, *on_p, env=PROBED), decoder(model, *FLAGS, *on_d, env=PROBED, graphs=graphs)
     with serving(engine(model, None, *FLAGS)) as (lone,), deployment(p, d) as (url, _, _):

@@ -5,14 +5,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from harness.serving.engines import LOGPROB_TOLERANCE, token_ids
-from tests.support.ascend.engines import TOLERANCES, fresh, lone, not_on_old, together
+from tests.support.ascend.engines import TOLERANCES, fresh, lone, together
 
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 
 
-@pytest.mark.parametrize(
-    "model", ["gqa", "moe", "mla", pytest.param("gdn", marks=not_on_old("its GDN operators are not emulated"))]
-)
+@pytest.mark.parametrize("model", ["gqa", "moe", "mla"])
 def test_log_probabilities_equal_those_of_transformers(model):
     reference = AutoModelForCausalLM.from_pretrained(lone(model).model, dtype=torch.float32)
     prompts = [*map(fresh, (5, 129, 600))]

@@ -43,6 +43,8 @@ def starts_the_answer(events: bytes) -> bool:
         if not line.startswith(b"data:"):
             continue
         data = line.removeprefix(b"data:").strip()
+        if data == b"[DONE]":  # vLLM 0.23 sends only this, and the usage, for a request whose load has failed.
+            continue
         fields = _fields_of(data)
         if len(fields.get("choices", b"")) > _MAX_OPENING_CHOICES_BYTES:
             return True
@@ -50,6 +52,8 @@ def starts_the_answer(events: bytes) -> bool:
             case {"error": {"code": int(status)}} if 400 <= status < 600:
                 raise ErrorReply(status, data)
             case {"type": kind} if kind in _OPENING_EVENTS:
+                continue
+            case {"choices": []}:
                 continue
             case {"choices": [{"delta": {"role": _, "content": "", **more}} as choice]}:
                 if more or choice.get("finish_reason"):

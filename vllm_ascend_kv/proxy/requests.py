@@ -24,6 +24,7 @@ _ONE_TOKEN: dict[str, dict[str, Any]] = {
     RESPONSES: {"max_output_tokens": 1, "store": False},
 }
 _DECODE_ONLY = {"stream", "stream_options", "n", "best_of", "max_tokens", "min_tokens", "structured_outputs"}
+_DECODE_ONLY |= {"logprobs", "top_logprobs"}  # Those of P's unused token can be NaN, which fails its reply.
 _ANSWER_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _PROMPT_PARTS = ("model", "cache_salt", "tools", "instructions", "prompt", "messages", "input")
 _PROMPTS = ("prompt", "prompt_embeds", "messages", "input")

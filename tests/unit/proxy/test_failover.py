@@ -84,7 +84,14 @@ async def test_an_engine_that_closes_one_connection_gets_a_second_chance():
 
 
 @pytest.mark.parametrize(
-    "fault", [refuse(500), hang_up, fall_ill, stream_then(AHEAD_OF_ANY_TOKEN + event({"error": {"code": 500}}))]
+    "fault",
+    [
+        refuse(500),
+        hang_up,
+        fall_ill,
+        stream_then(AHEAD_OF_ANY_TOKEN + event({"error": {"code": 500}})),
+        stream_then(AHEAD_OF_ANY_TOKEN + event({"choices": [], "usage": {}}) + DONE),
+    ],
 )
 @in_event_loop
 async def test_a_failed_d_is_replaced(fault):

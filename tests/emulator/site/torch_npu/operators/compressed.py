@@ -215,11 +215,5 @@ for _name in ("sparse_attn_sharedkv", "sparse_flash_mla", "vllm_quant_lightning_
     EXTENSION[f"npu_{_name}_metadata"] = lambda *args, **kwargs: torch.zeros(_PLAN_SIZE, dtype=torch.int32).npu()
 
 
-def _sort(x, dim, descending):
-    assert not descending
-    return _tensor(np.sort(x.handle.data, dim), x.dtype)
-
-
-# What V4.1's indexer needs of triton-ascend.
-absent.WORKING["triton.language.extra.cann.extension.sort"] = _sort
+# What V4.1's indexer needs of triton-ascend, beside `sorting.py`.
 absent.WORKING["triton.language.extra.cann.libdevice.nearbyint"] = lambda x: _tensor(np.rint(x.handle.data), x.dtype)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from torch_npu import absent, triton_ascend
-from torch_npu.operators import compressed  # noqa: F401 (its `sort`, which needs a `dim`, must come first)
 
 
 def sort(values, dim=-1, descending=False):
