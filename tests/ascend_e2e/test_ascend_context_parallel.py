@@ -21,7 +21,8 @@ from tests.support.ascend.engines import (
     not_on_old,
     prefiller,
 )
-from tests.support.models.for_context_parallelism import one_kv_head, shared_indexer
+from tests.support.models.for_context_parallelism import hybrid_with_one_kv_head, one_kv_head, shared_indexer
+from tests.support.models.variants import VARIANTS
 
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 
@@ -105,6 +106,14 @@ def case(model, name, on_p, on_d, marks=()):
 def test_a_handoff(model, on_p, on_d):
     with deployment(start(prefiller, model, **on_p), start(decoder, model, **on_d)) as deployed:
         assert_hands_off(*deployed, max_tokens=4, **FORCED if model in TOLERANCES else {})
+
+
+@pytest.mark.skipif(not IS_OLD, reason="vllm-ascend 0.35 refuses context parallelism for this model")
+def test_a_hybrid_model(monkeypatch):
+    name = "gdn-one-kv-head"
+    monkeypatch.setitem(VARIANTS, f"{name}-as-released", ("gdn", hybrid_with_one_kv_head))
+    with deployment(start(prefiller, name, **DCP2), start(decoder, name, **DCP2, **DECODE_ONLY)) as deployed:
+        assert_hands_off(*deployed, max_tokens=4)
 
 
 def test_the_pull_connector():

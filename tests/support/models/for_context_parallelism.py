@@ -6,17 +6,18 @@ import tempfile
 from pathlib import Path
 
 from harness.serving.models import MODELS, SMALL_VOCAB_SIZE, model_path
+from tests.support.models.variants import VARIANTS
 
 
 def one_kv_head(name):
     """With GQA, DCP divides tokens only among ranks that would hold the same head."""
+    return _variant(name, "one-kv-head", _keep_one_kv_head)
 
-    def edit(config, weights):
-        config["num_key_value_heads"] = 1
-        for key in [key for key in weights if key.endswith(("k_proj.weight", "v_proj.weight"))]:
-            weights[key] = weights[key][: config["head_dim"]].clone()
 
-    return _variant(name, "one-kv-head", edit)
+def hybrid_with_one_kv_head(checkpoint):
+    """A change for `VARIANTS`, to "gdn" in the form that vLLM 0.23 takes."""
+    VARIANTS["gdn-as-released"][1](checkpoint)
+    _keep_one_kv_head(checkpoint.config["text_config"], checkpoint.weights)
 
 
 def shared_indexer():
@@ -38,6 +39,12 @@ def shared_indexer():
                 weights[key.replace(".layers.3.", ".layers.4.")] = weight
 
     return _variant("sfa", "shared-indexer-mtp", edit)
+
+
+def _keep_one_kv_head(config, weights):
+    config["num_key_value_heads"] = 1
+    for key in [key for key in weights if key.endswith(("k_proj.weight", "v_proj.weight"))]:
+        weights[key] = weights[key][: config["head_dim"]].clone()
 
 
 def _variant(name, suffix, edit):
