@@ -25,8 +25,8 @@ class Quantiser:
     def in_place(self, packed: torch.Tensor) -> None:
         """Replace the start of these bytes, which are whole rows, with their int8 values."""
         factor, offset = (self._of_channels(values).to(packed.device) for values in self.scales())
-        rows = packed.view(self.dtype).view(-1, len(self.channels)).to(factor.dtype)
-        values = rows.mul_(factor).add_(offset).round_().clamp_(-128, 127).to(torch.int8)
+        rows = packed.view(self.dtype).view(-1, len(self.channels))
+        values = (rows * factor).add_(offset).round_().clamp_(-128, 127)
         packed[: values.numel()].view(torch.int8).copy_(values.flatten())
 
     def _of_channels(self, values: torch.Tensor) -> torch.Tensor:
