@@ -56,7 +56,11 @@ def drafting(settings):
 
 def for_sparse(settings):
     """With PCP, 0.23's sparse attention miscounts the tokens that a prefill has behind it, so it gets none."""
-    in_one_step = ("--max-num-batched-tokens", 1024, "--no-enable-prefix-caching") if IS_OLD else ()
+    in_one_step = (
+        ("--max-num-batched-tokens", 1024, "--no-enable-prefix-caching", "--no-enable-chunked-prefill")
+        if IS_OLD
+        else ()
+    )
     return settings | {"flags": (*settings["flags"], *in_one_step)}
 
 
@@ -86,7 +90,7 @@ def case(model, name, on_p, on_d, marks=()):
     [
         case("shared-indexer", "dcp-2-to-2", drafting(DCP2), drafting(DCP2) | IN_GRAPHS | DECODE_ONLY),
         case("shared-indexer", "pcp-to-dcp", for_sparse(PCP2), DCP2),
-        case("shared-indexer", "dcp-to-pcp", DCP2, PCP2 | {"additional": RECOMPUTE_SCHEDULER | NO_MLAPO}),
+        case("shared-indexer", "dcp-to-pcp", DCP2, for_sparse(PCP2) | {"additional": RECOMPUTE_SCHEDULER | NO_MLAPO}),
         case("shared-indexer", "pcp-with-dcp-to-1", for_sparse(ranks(tp=2, pcp=2, dcp=2 if IS_OLD else 4)), PLAIN),
         case("sfa", "dcp-2-to-1", DCP2, PLAIN, IN_FLOAT32),
         case("sfa", "dcp-1-to-2", PLAIN, DCP2, IN_FLOAT32),

@@ -1,6 +1,7 @@
 """What is not supported stops an engine at start-up, with a message that names it."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 from vllm.config import PoolerConfig
@@ -9,6 +10,7 @@ from harness.rig.engine import IS_OLD_VLLM, RigEngine
 from harness.rig.fake_model import layers_of
 from harness.serving.evidence import handoff_config as config
 from harness.serving.pool import store_config
+from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.memory.layout import Unsupported
 
 pytestmark = pytest.mark.both_vllms
@@ -68,3 +70,12 @@ def test_vllm_023_may_not_sleep():
 def test_the_store_keys_no_context_parallel_cache(settings):
     with pytest.raises(Unsupported, match="the store does not support context parallelism"):
         RigEngine(store_config("both"), layers=layers_of("mla"), **settings)
+
+
+def test_sparse_attention_with_pcp_is_refused_where_vllm_ascend_023_gives_wrong_tokens(monkeypatch):
+    def sparse(vllm_config):
+        vllm_config.model_config.hf_text_config = SimpleNamespace(index_topk=2048)
+
+    monkeypatch.setattr(compat, "has_faulty_sparse_pcp", lambda: True)
+    with pytest.raises(Unsupported, match=r"needs --no-enable-prefix-caching and --no-enable-chunked-prefill$"):
+        RigEngine(config("producer"), layers=layers_of("mla"), pcp=2, configure=sparse)

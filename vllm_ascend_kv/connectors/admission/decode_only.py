@@ -61,6 +61,23 @@ def computes_first_token(vllm_config: VllmConfig) -> bool:
     return not quantised.uses_c8(vllm_config)
 
 
+def require_sound_pcp(vllm_config: VllmConfig) -> None:
+    """Refuse the settings under which vllm-ascend 0.23 gives wrong tokens with sparse attention and PCP."""
+    has_pcp = vllm_config.parallel_config.prefill_context_parallel_size > 1
+    if not (has_pcp and _is_sparse(vllm_config.model_config) and compat.has_faulty_sparse_pcp()):
+        return
+    decodes = vllm_config.kv_transfer_config.is_kv_consumer
+    uses_mlapo = _is_on(_additional(vllm_config).get("enable_mlapo", compat.mlapo_default()))
+    remedies = {
+        "--no-enable-prefix-caching": vllm_config.cache_config.enable_prefix_caching,
+        "--no-enable-chunked-prefill": vllm_config.scheduler_config.enable_chunked_prefill,
+        "recompute_scheduler_enable": decodes and not uses_recompute_scheduler(vllm_config),
+        "enable_mlapo: false": decodes and uses_mlapo and not _has_quantised_projections(vllm_config),
+    }
+    if needed := [remedy for remedy, is_needed in remedies.items() if is_needed]:
+        raise Unsupported(f"with sparse attention and PCP, vllm-ascend 0.23 needs {' and '.join(needed)}")
+
+
 def uses_recompute_scheduler(vllm_config: VllmConfig) -> bool:
     """vllm-ascend's recompute scheduler ends a request for which blocks run out, unless a connector keeps its KV."""
     is_decoder = vllm_config.kv_transfer_config.kv_role != "kv_producer"

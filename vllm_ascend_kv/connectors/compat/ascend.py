@@ -40,6 +40,11 @@ def sparse_c8_drops_prefill_weights() -> bool:
     return _is_023()
 
 
+def has_faulty_sparse_pcp() -> bool:
+    """With PCP, 0.23's sparse attention miscounts the tokens before a chunk, and lays a batch out for MLAPO."""
+    return _is_023()
+
+
 def fa_quant_is_int8(vllm_config: VllmConfig) -> bool:
     """Whether a decoder's FA-quant cache is int8, and not A5's fp8. 0.23 goes by the chip, and 0.35 by a flag."""
     if _is_023():
