@@ -93,14 +93,14 @@ def test_plan_and_copier_equal_indexing(pair, dims, tokens, staged, data):
     heads, *shapes = pair
     counts, generator = [-(-tokens // shape.block_size) for shape in shapes], random.Random(data.draw(st.integers()))
     tables = [generator.sample(range(1, count + 3), count) for count in counts]
-    if data.draw(st.booleans(), "neighbouring blocks"):
+    if data.draw(st.booleans(), label="neighbouring blocks"):
         tables = [sorted(table) for table in tables]
-    skipped = data.draw(st.integers(0, counts[1] - 1), "blocks before D's window")
+    skipped = data.draw(st.integers(0, counts[1] - 1), label="blocks before D's window")
     tables[1][:skipped] = [NULL_BLOCK] * skipped
-    start = data.draw(st.integers(0, counts[1] - 1), "blocks that D has") * shapes[1].block_size
-    cuts = sorted({start, *data.draw(st.lists(st.integers(start, tokens), max_size=4), "chunks"), tokens})
+    start = data.draw(st.integers(0, counts[1] - 1), label="blocks that D has") * shapes[1].block_size
+    cuts = sorted({start, *data.draw(st.lists(st.integers(start, tokens), max_size=4), label="chunks"), tokens})
     sources = [Rank(shapes[0], rank, heads, dims, counts[0] + 3) for rank in range(shapes[0].tp)]
-    target = Rank(shapes[1], data.draw(st.integers(0, shapes[1].tp - 1), "rank"), heads, dims, counts[1] + 3)
+    target = Rank(shapes[1], data.draw(st.integers(0, shapes[1].tp - 1), label="rank"), heads, dims, counts[1] + 3)
     owners = {}
     for source in sources:  # Ranks that share a head hold the same values.
         source.memory.copy_(owners.setdefault(source.first_head, source).memory)
@@ -108,7 +108,8 @@ def test_plan_and_copier_equal_indexing(pair, dims, tokens, staged, data):
     staging = torch.zeros(2 * target.memory.nbytes, dtype=torch.uint8)
     memories = [staging, target.memory, *(source.memory for source in sources)]
     copier = Copier(Device(), [Region(memory.data_ptr(), memory.nbytes) for memory in memories])
-    routes = find_routes([source.layout for source in sources], target.layout, data.draw(st.integers(0, 8), "spread"))
+    spread = data.draw(st.integers(0, 8), label="spread")
+    routes = find_routes([source.layout for source in sources], target.layout, spread)
     planner, expected = Planner([tables[0]], [tables[1]], tokens), target.memory.clone()
     piece, first = gcd(shapes[0].kernel_tokens, shapes[1].kernel_tokens), max(start, skipped * shapes[1].block_size)
     moved_bytes = 0
