@@ -21,13 +21,10 @@ from tests.support.ascend.engines import (
     deployment,
     engine,
     fresh,
+    ticket_for,
 )
 
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
-
-
-def ticket_for(p, prompt):
-    return complete(p.url, prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True})["kv_transfer_params"]
 
 
 def events_of_a_stream(url, prompt, **fields):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -163,6 +164,13 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
     def has_preempted_request(self, request_id: str) -> bool:
         """vllm-ascend's `MultiConnector` matches a request first with the child that keeps its KV."""
         return self._scheduler.has_swapped_out(request_id)
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._admission.scheduler.serves_load_queue() and self._expects_async_load(request)
+
+    @abstractmethod
+    def _expects_async_load(self, request: Request) -> bool:
+        """Whether the request should start its load even while the batch is full."""
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         match = self._parking.match(request, num_computed_tokens)

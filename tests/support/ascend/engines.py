@@ -122,6 +122,10 @@ def fresh(length):
     return fresh_prompt(length, ASCEND.vocab_size)
 
 
+def ticket_for(p, prompt):
+    return complete(p.url, prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True})["kv_transfer_params"]
+
+
 def together(url, prompts, **fields):
     with ThreadPoolExecutor(len(prompts)) as threads:
         return list(threads.map(partial(complete, url, **fields), prompts))

@@ -5,7 +5,7 @@
 - More steps while only a connector has work. vLLM 0.23 has no `has_pending_push_work`.
 - Forgetting a request that was aborted during its load. vLLM keeps its id, and dies if a client uses that id again.
 - Forgetting a preempted request that vllm-ascend 0.23 has ended. It keeps the request, so the engine never idles.
-- Knowing whether it preempts at all, whether it is paused, and what each cache group has of a prefix.
+- Knowing whether it preempts at all, whether it is paused, which queues it serves, and each cache group's prefix hit.
 
 No other module holds the scheduler. Only `compat.allow_hybrid_load_errors` replaces any of its code.
 """
@@ -63,6 +63,9 @@ class SchedulerAccess:
 
     def hits_states(self) -> bool:
         return not compat.never_hits_states(self._scheduler)
+
+    def serves_load_queue(self) -> bool:
+        return not compat.ignores_load_queue(self._scheduler)
 
     def preempts(self) -> bool:
         """False on a prefill engine of vllm-ascend 0.23. Known only once the scheduler's constructor has returned."""

@@ -98,6 +98,12 @@ def never_hits_states(scheduler: SchedulerInterface) -> bool:
     return LOSES_WAITING_REQUESTS and is_recompute and not getattr(scheduler, "is_kv_producer", False)
 
 
+def ignores_load_queue(scheduler: SchedulerInterface) -> bool:
+    """These schedulers of vllm-ascend 0.35 fill vLLM's queue for `may_load_async`, and never take a request from it."""
+    has_own_loop = any(is_a(scheduler.__class__, name) for name in ("Recompute", "DyntraLB"))
+    return has_own_loop or getattr(scheduler, "_balance_enabled", False)
+
+
 def attention_hit(coordinator: Any, hashes: list[Any], limit: int, recurrent: list[bool]) -> int:
     """The prefix that all but the recurrent groups have. 0.35 gives each group's hit, and vllm-ascend 0.23 this."""
     hits = coordinator.find_longest_cache_hit_per_group(hashes, limit)[1]

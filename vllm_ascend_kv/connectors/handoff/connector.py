@@ -92,7 +92,7 @@ class AscendKVLayerwiseConnector(BaseConnector):
         # The hand-off begins now, or from a later `update_connector_output` if the workers must report first.
         self._admission.identity.when_known(request, self._scheduler.add)
 
-    def may_load_async(self, request: Request) -> bool:
+    def _expects_async_load(self, request: Request) -> bool:
         if request.num_preemptions:
             return self.has_preempted_request(request.request_id)
         params = request.kv_transfer_params or {}

@@ -99,7 +99,7 @@ class AscendKVStoreConnector(BaseConnector):
         pooled = self._scheduler.pooled_tokens(request, num_external_tokens)
         return compat.hit_sources(host=num_external_tokens - pooled, external_unspecified=pooled)
 
-    def may_load_async(self, request: Request) -> bool:
+    def _expects_async_load(self, request: Request) -> bool:
         """A hit is not known yet. Beside a hand-off none is claimed, since a miss would hold back its loads."""
         if request.num_preemptions and self.has_preempted_request(request.request_id):
             return True

@@ -1,6 +1,9 @@
 """What vLLM 0.35 asks of a connector beyond loads: sleep, early loads, and blocks about to be freed."""
 
+import pkgutil
+
 import pytest
+import torch
 from vllm.v1.core.sched.interface import PauseState
 
 from harness.rig.engine import IS_OLD_VLLM, RequestStatus, RigEngine, expected_output, run
@@ -84,6 +87,26 @@ def test_a_hand_off_loads_while_the_batch_is_full():
         d.abort(running)
         run(p, d)
         assert list(request.output_token_ids) == expected_output(prompt)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        "core.recompute_scheduler.RecomputeScheduler",
+        "core.dyntra_lb_scheduler.DyntraLBScheduler",
+        "patch.platform.patch_balance_schedule.BalanceScheduler",
+    ],
+)
+def test_early_loads_strand_no_request_under_vllm_ascends_own_schedulers(scheduler):
+    def configure(vllm_config):
+        early_loads(vllm_config)
+        vllm_config.scheduler_config.scheduler_cls = pkgutil.resolve_name(f"vllm_ascend.{scheduler}")
+
+    with pair(GQA, {}, {"configure": configure}) as (p, d):
+        if "Balance" in scheduler:  # Its option needs DP.
+            d.scheduler._balance_enabled, d.scheduler.balance_queue = True, [torch.zeros(1)]
+        assert_hands_off(p, d, fresh(100))
 
 
 def test_a_store_hit_loads_while_the_batch_is_full():
