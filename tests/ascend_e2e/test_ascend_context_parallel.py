@@ -56,12 +56,9 @@ def drafting(settings):
 
 def for_sparse(settings):
     """With PCP, 0.23's sparse attention miscounts the tokens that a prefill has behind it, so it gets none."""
-    in_one_step = (
-        ("--max-num-batched-tokens", 1024, "--no-enable-prefix-caching", "--no-enable-chunked-prefill")
-        if IS_OLD
-        else ()
-    )
-    return settings | {"flags": (*settings["flags"], *in_one_step)}
+    in_one_step = ("--max-num-batched-tokens", 1024, "--no-enable-prefix-caching", "--no-enable-chunked-prefill")
+    flags = (*in_one_step, "--block-size", BLOCK) if IS_OLD else ()
+    return settings | {"flags": (*settings["flags"], *flags)}
 
 
 def start(side, model, flags, **settings):
