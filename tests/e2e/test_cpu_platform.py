@@ -24,8 +24,9 @@ from harness.serving.engines import (
     token_ids,
 )
 from harness.serving.models import VOCAB_SIZE, model_path
+from tests.support.marks import FULL_ON_OLD_VLLM
 
-pytestmark = pytest.mark.both_vllms
+pytestmark = [pytest.mark.both_vllms, *FULL_ON_OLD_VLLM]
 CHUNKED = ("--max-num-batched-tokens", 64)
 PROMPT = random_prompt(150)
 

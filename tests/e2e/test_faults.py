@@ -26,7 +26,9 @@ from tests.support.routers.metaserver import Metaserver
 POLICIES = ("fail", "recompute")
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 NOTICED_SECONDS, ANSWERED_SECONDS = 15, 30
-SIGNALS = pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "killed"])
+SIGNALS = pytest.mark.parametrize(
+    "fault", [pytest.param(signal.SIGSTOP, marks=pytest.mark.full), signal.SIGKILL], ids=["frozen", "killed"]
+)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """Real models that take images, through the hand-off and the store."""
 
 from contextlib import ExitStack
-from importlib.metadata import version
 
 import pytest
 
@@ -9,10 +8,10 @@ from harness.serving.engines import Engine, assert_same_answer, start_all
 from harness.serving.evidence import eventually, handoff_config, loaded_tokens
 from harness.serving.pool import PoolServers
 from harness.serving.proxy import Proxy
+from tests.support.marks import FULL_ON_OLD_VLLM
 from tests.support.models.media import chat, media_model_path, message, torchvision_env
 
 pytestmark = pytest.mark.both_vllms
-FULL_ON_OLD_VLLM = [pytest.mark.full] if version("vllm").startswith("0.23") else []
 B = 16
 # The image lies across two chunks of the prefill.
 FLAGS = ("--limit-mm-per-prompt", '{"image":1,"video":0}', "--max-num-batched-tokens", 32, "--max-model-len", 256)

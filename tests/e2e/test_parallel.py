@@ -9,6 +9,7 @@ from harness.serving.evidence import assert_drained, assert_handed_off, fresh_pr
 from harness.serving.proxy import Proxy
 from vllm_ascend_kv.connectors.compat import CAN_FAIL_REQUESTS
 
+pytestmark = pytest.mark.full
 B = 16
 CHUNKED = ("--max-num-batched-tokens", 64)
 EITHER_LEG = handoff_config("both")
@@ -48,7 +49,6 @@ def test_tp_1_to_2(gqa):
     assert_hands_off(single, tp2, reference)
 
 
-@pytest.mark.full
 @pytest.mark.both_vllms
 def test_pp_2_to_tp_2_and_back(gqa):
     """A pipeline skips idle steps, yet a waiting request, a finished load and a release each need one."""
@@ -59,7 +59,6 @@ def test_pp_2_to_tp_2_and_back(gqa):
         assert_hands_off(tp2, pp2, reference)
 
 
-@pytest.mark.full
 @pytest.mark.both_vllms
 def test_dp_2_on_either_side(gqa):
     reference, single, _ = gqa
@@ -76,7 +75,6 @@ def test_dp_2_on_either_side(gqa):
             assert all(dp2.metric(counter, engine=rank) > 0 for rank in range(2))
 
 
-@pytest.mark.full
 @pytest.mark.both_vllms
 def test_a_sliding_window_hybrid():
     flags = CHUNKED if CAN_FAIL_REQUESTS else (*CHUNKED, "--disable-hybrid-kv-cache-manager")
@@ -90,7 +88,6 @@ def test_a_sliding_window_hybrid():
         assert_hands_off(p, d, reference, lengths=(31, 32, 33, 47, 48, 62, 63, 64, 65))
 
 
-@pytest.mark.full
 @pytest.mark.both_vllms
 def test_mla_from_tp_2():
     reference, p, d = start_all(

@@ -5,8 +5,9 @@ import pytest
 from harness.serving.engines import Engine, assert_same_answer, complete, random_prompt, start_all
 from harness.serving.evidence import assert_drained, eventually, handoff_config, loaded_tokens
 from harness.serving.proxy import Proxy
+from tests.support.marks import FULL_ON_OLD_VLLM
 
-pytestmark = pytest.mark.both_vllms
+pytestmark = [pytest.mark.both_vllms, *FULL_ON_OLD_VLLM]
 PAUSING = ("--scheduler-cls", "vllm_ascend_kv.PausingScheduler")
 CAPS = {"ASCEND_KV_MAX_STEP_REQUESTS": 4, "ASCEND_KV_MAX_STEP_CONTEXT": 200, "ASCEND_KV_TURN_STEPS": 1}
 TINY_CACHE = ("--num-gpu-blocks-override", 17, "--max-model-len", 256, "--no-enable-prefix-caching")
@@ -33,13 +34,14 @@ def assert_unchanged_by_pauses(url, engine, expected):
     assert_drained(engine)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "flags",
     [
         (),
-        pytest.param(("--no-async-scheduling",), marks=pytest.mark.full),
-        pytest.param(("--pipeline-parallel-size", 2), marks=pytest.mark.full),
-        pytest.param(("--data-parallel-size", 2, "--api-server-count", 2), marks=pytest.mark.full),
+        ("--no-async-scheduling",),
+        ("--pipeline-parallel-size", 2),
+        ("--data-parallel-size", 2, "--api-server-count", 2),
     ],
     ids=str,
 )

@@ -224,6 +224,7 @@ def test_requests_that_need_one_engine(fleet, proxy, fields):
         assert ours["logprobs"]["token_logprobs"] == pytest.approx(theirs["logprobs"]["token_logprobs"], abs=1e-3)
 
 
+@pytest.mark.full
 def test_vllm_bench_serve(fleet, proxy, tmp_path):
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve", "--base-url", proxy.url]
     command += ["--model", fleet.reference.model, "--dataset-name", "random", "--num-prompts", "32", "--ignore-eos"]
