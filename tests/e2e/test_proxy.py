@@ -141,6 +141,7 @@ def test_a_refusal_reaches_the_client_and_releases_the_other_side(fleet, pair, s
     p, d = fleet.prefill[pair], fleet.decode[pair]
     refuser, other, sign = (d, p, "ascend_kv_held_blocks") if pair == 0 else (p, d, "vllm:num_requests_waiting")
     with fleet.proxy([p], [d]) as proxy, ThreadPoolExecutor() as pool:
+        wait_until(lambda: proxy.metric("ascend_kv_proxy_engine_up") == 2)  # A frozen engine could not be identified.
         with frozen(refuser):
             request = pool.submit(complete, proxy.url, fresh_prompt(SHORT_CONTEXT + 1), stream=stream)
             wait_until(lambda: other.metric(sign) > 0)
