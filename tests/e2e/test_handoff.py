@@ -52,7 +52,7 @@ def old_config(role, port):
     }
 
 
-@pytest.fixture(scope="module", params=["layerwise", "pull"])
+@pytest.fixture(scope="module", params=["layerwise", pytest.param("pull", marks=pytest.mark.full)])
 def pair(request, reference):
     if request.param == "layerwise":
         configs = [{"kv_connector": "AscendKVLayerwiseConnector", "kv_role": r} for r in ("kv_producer", "kv_consumer")]
