@@ -79,6 +79,7 @@ def device_for(setup, short_timeouts=False, npu_index=0, environment=None):
             stack.enter_context(patch.object(pair, "TIMEOUT_SECONDS", SHORT_TIMEOUT))
             stack.enter_context(patch.object(llm_datadist, "DISCONNECT_SECONDS", 1))
         if setup.endswith("/cpu"):
+            os.environ.update(environment or {})  # Only a `PeerProcess` passes one.
             yield device_of(torch.device("cpu"))
             return
         libraries = {"llm_datadist": llm_datadist, "mooncake.engine": mooncake_ascend}

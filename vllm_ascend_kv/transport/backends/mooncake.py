@@ -95,18 +95,34 @@ class _TcpLink(Link):
     wakes = False
     DIRECT_BYTES = 256 << 10
     RUN_BYTES = 2 << 20
+    STALE_LANE_SECONDS = 1.0  # A read that fails later than this has timed out, and is not tried again.
 
     def __init__(self, raw: "TransferEngine", name: str, readable: int, on_close: Callable[[int], None]) -> None:
         self._raw, self._name, self._on_close = raw, name, on_close
         self.window = min(_setting("MC_TCP_LANES_PER_PEER", 4), 16)
+        self._open_first_lane(readable)
         # Mooncake connects lanes one by one, and only while runs queue for them. The lanes that it has drain the
         # queue meanwhile, so the burst grows with the square of their number.
-        # One read goes ahead, because each that the peer refuses costs a lane a second's pause.
-        for burst in (1, 2 * self.window**2):
-            polls = [self.start(RunBatch([readable], [_SINK.ctypes.data], [1])) for _ in range(burst)]
-            for poll in polls:
-                while not poll():
-                    time.sleep(0.001)
+        self._read_byte(readable, times=2 * self.window**2)
+
+    def _open_first_lane(self, readable: int) -> None:
+        """One read goes ahead of the burst, because each that the peer refuses costs a lane a second's pause.
+
+        Mooncake keeps lanes by port. If a dead process had this peer's, each of its lanes first fails a read at once.
+        """
+        deadline = time.monotonic() + self.STALE_LANE_SECONDS
+        for stale_lanes_left in range(self.window, -1, -1):
+            try:
+                return self._read_byte(readable, times=1)
+            except ConnectionError:
+                if not stale_lanes_left or time.monotonic() > deadline:
+                    raise
+
+    def _read_byte(self, readable: int, times: int) -> None:
+        polls = [self.start(RunBatch([readable], [_SINK.ctypes.data], [1])) for _ in range(times)]
+        for poll in polls:
+            while not poll():
+                time.sleep(0.001)
 
     def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
         shortest = self.DIRECT_BYTES if len(plan) > self.window else 0  # A few runs are not worth staging.

@@ -76,6 +76,23 @@ def test_a_peer_restarted_under_the_same_name_is_read_at_once(side):
         listener.shutdown(socket.SHUT_RDWR)
 
 
+@pytest.mark.full
+@not_on_old_mooncake("keeps no TCP connection between reads")
+def test_a_peer_is_read_at_once_on_the_data_port_of_a_dead_one():
+    """Each peer takes both ports of the range, so one of three has the data port of an earlier one."""
+
+    def are_free(first):
+        return not {first, first + 1} & {each.laddr.port for each in psutil.net_connections()}
+
+    first = next(filter(are_free, range(18000, 19000)))
+    ports, plans = {"MC_MIN_RPC_PORT": str(first), "MC_MAX_RPC_PORT": str(first + 1)}, [shuffled(MIB, CACHE)]
+    for seed in (1, 2, 1):
+        eventually(lambda: are_free(first))  # The kernel keeps a dead peer's connections for a minute.
+        with PeerProcess(TCP, seed, environment=ports) as peer, device_for(TCP) as device, Side(TCP, device) as side:
+            assert side.read(peer, plans).result(PATIENCE) is None
+            assert side.holds(peer, plans)
+
+
 def test_a_peer_is_read_at_the_address_of_a_dead_lender_of_the_pool(side):
     """The pool shares our engine, and reaches its lenders by their plain addresses."""
     plans, behind, raw = [shuffled(MIB, CACHE)], SimpleNamespace(), side.mover._transport._engine.raw
