@@ -76,9 +76,11 @@ def catch_up(address):
     """An operator that does not use `read` is about to touch this storage. With 0, the host waits for a result."""
     stream = streams.current()
     if not address:
-        stream.land()
-    elif held := _overlays.get((stream, address)):
-        stream.land(max(overlay.position for overlay in list(held[0].values())))
+        return stream.land()
+    with stream.lock:  # Another thread may be half-way through a write on the same stream.
+        by_dtype, _ = _overlays.get((stream, address), ({}, None))
+        position = max((overlay.position for overlay in by_dtype.values()), default=0)
+    stream.land(position)
 
 
 def _index_copy_(target, dim, index, source):
