@@ -68,8 +68,8 @@ def test_one_wrong_block_shows_in_the_test_models(name):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("sliding", "paged"),
         ("mla", "split"),
+        pytest.param("sliding", "paged", marks=pytest.mark.full),
         *(
             pytest.param(*case, marks=pytest.mark.full)
             for case in [("gqa", "split"), ("gqa", "fused"), ("sliding", "split"), ("mla", "paged"), ("mla", "fused")]

@@ -23,12 +23,11 @@ from harness.serving.evidence import (
 from harness.serving.proxy import Proxy
 from tests.support.routers.metaserver import Metaserver
 
+pytestmark = pytest.mark.full
 POLICIES = ("fail", "recompute")
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 NOTICED_SECONDS, ANSWERED_SECONDS = 15, 30
-SIGNALS = pytest.mark.parametrize(
-    "fault", [pytest.param(signal.SIGSTOP, marks=pytest.mark.full), signal.SIGKILL], ids=["frozen", "killed"]
-)
+SIGNALS = pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "killed"])
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +192,6 @@ def test_clients_leave_while_others_reuse_the_blocks(site, threads, policy):
     assert site.p.metric("ascend_kv_expired_leases_total") == expired
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("policy", POLICIES)
 def test_p_is_frozen_behind_a_metaserver(site, policy):
     config = handoff_config("consumer", policy=policy)
@@ -214,7 +212,6 @@ def test_p_is_frozen_behind_a_metaserver(site, policy):
         assert_same_answer(answer, complete(site.reference.url, prompt))
 
 
-@pytest.mark.full
 def test_a_prefill_and_a_queue_of_minutes_are_waited_for(site, threads):
     crawl(site)
     d, prompts, started = site.d["fail"], [fresh_prompt(2000) for _ in range(17)], time.monotonic()

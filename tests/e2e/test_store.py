@@ -11,7 +11,9 @@ from harness.serving.evidence import assert_drained, eventually, fresh_prompt, h
 from harness.serving.pool import store_config
 from harness.serving.processes import Command
 from harness.serving.proxy import Proxy
+from tests.support.marks import FULL_ON_OLD_VLLM
 
+pytestmark = FULL_ON_OLD_VLLM
 B = 16
 COMMAND = (sys.executable, "-m", "vllm_ascend_kv.cli", "pool")
 PATIENT = {"lookup_seconds": 20, "fetch_seconds": 20}

@@ -24,6 +24,7 @@ from vllm_ascend_kv.options.connectors import HandoffOptions
 DOCTOR = [sys.executable, "-m", "vllm_ascend_kv.cli", "doctor"]
 
 
+@pytest.mark.full
 def test_two_doctors_verify_every_installed_transport():
     with subprocess.Popen([*DOCTOR, "--listen"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as listener:
         try:
