@@ -195,7 +195,7 @@ class OfferBook:
         for offer in offers.values():
             if offer.unclaimed > 0:
                 return offer
-        if isinstance(message, Claim):
+        if not isinstance(message, Check):  # A `Release` too, in case it has overtaken its `Claim`.
             for offer in offers.values():
                 extra_claims = -offer.unclaimed
                 if offer.is_shared and offer.leases and extra_claims < MAX_CLAIMS:

@@ -53,6 +53,13 @@ def test_blocks_are_held_until_every_claim_is_released(p):
     assert p.closed(100) == []
 
 
+def test_a_further_samples_release_may_overtake_its_claim(p):
+    p.hold().is_shared = True
+    for message in (Claim(KEY, "a"), Release(KEY, "b"), Claim(KEY, "b"), Release(KEY, "a")):
+        p.ask(message)
+    assert p.closed(0) == ["request"]
+
+
 def test_a_used_ticket_or_another_prompt_finds_nothing(p):
     p.hold()
     assert p.ask(Claim(OfferKey(KEY.transfer, "another"), "a")).state is OfferState.UNKNOWN
