@@ -220,12 +220,14 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
         return step
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        had_work = self.has_pending_push_work()
         self._admission.received(connector_output.finished_recving or set())
         self._scheduler.receive(connector_output)
         if (reports := connector_output.kv_connector_worker_meta) and reports.identity:
             self._admission.identity.receive(reports.identity)
         self._parking.poll()
-        self._keep_stepping()
+        # vLLM 0.23 has already taken this step's statistics, so those of work that has just ended need one more step.
+        self._admission.scheduler.keep_stepping(self, had_work or self.has_pending_push_work())
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))

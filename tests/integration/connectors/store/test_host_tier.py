@@ -91,7 +91,8 @@ def test_a_window_loads_only_what_the_next_token_reads():
 
 
 def test_a_hit_continues_the_local_prefix_cache():
-    with store_engine(host_config(), prefix_caching=True, num_blocks=13) as engine:
+    # One chunk is one save, so its blocks are freed in the same order however late that ends.
+    with store_engine(host_config(), prefix_caching=True, num_blocks=13, max_batched_tokens=9 * B) as engine:
         serve(engine, prompt := fresh_prompt(8 * B + 1))
         serve(engine, fresh_prompt(8 * B + 1))  # Leaves the first three blocks on the device.
         assert serve(engine, prompt) == (5 * B, 0)
@@ -121,6 +122,17 @@ def test_the_end_of_a_prefix_is_evicted_before_its_beginning():
         serve(engine, old := fresh_prompt(8 * B + 1))
         serve(engine, fresh_prompt(5 * B + 1))
         assert serve(engine, old) == (5 * B, 0)
+
+
+def test_a_save_that_outlasts_its_request_is_counted_before_the_engine_idles(gates):
+    with store_engine(host_config()) as engine:
+        gates["save"].clear()
+        request = engine.submit(fresh_prompt(2 * B + 1))
+        run(engine, until=request.is_finished)
+        engine.step()
+        gates["save"].set()
+        run(engine)
+        assert engine.metric("saved_tokens_total", "host") == 2 * B
 
 
 def test_what_does_not_fit_is_dropped_and_counted():
