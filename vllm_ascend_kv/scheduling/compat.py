@@ -3,7 +3,10 @@
 import heapq
 from collections.abc import Iterator
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 # vLLM 0.35 asks about each waiting request before it starts it. 0.23 asks only about those with a blocked status.
@@ -73,3 +76,13 @@ class GatedScheduler(Scheduler):
         """While vLLM 0.23 schedules, every status counts as blocked, so that it asks about every request."""
         asks_about_all = ASKS_ONLY_ABOUT_BLOCKED_REQUESTS and self._is_scheduling()
         return asks_about_all or Scheduler._is_blocked_waiting_status(status)
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        """A step in flight can end a preempted request. If the gate has skipped it, vLLM 0.23 would leave it queued."""
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        skipped = getattr(self, "skipped_waiting", None)
+        if skipped and self.finished_req_ids:
+            skipped.remove_requests({request for request in skipped if request.is_finished()})
+        return outputs

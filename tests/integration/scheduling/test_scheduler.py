@@ -150,6 +150,18 @@ def test_aborting_a_paused_request_frees_its_blocks(async_scheduling):
         assert engine.used_blocks == held - 2
 
 
+def test_a_preempted_request_may_end_while_it_is_passed_over(async_scheduling):
+    with Watched(Caps(requests=2, context=70), policy="priority", async_scheduling=async_scheduling) as engine:
+        ending = engine.submit(prompt := random_prompt(40, seed=1), max_tokens=1, priority=1)
+        engine.step()
+        if async_scheduling:  # Its only step is still in flight.
+            engine.preempt(ending)
+        urgent = engine.submit(random_prompt(40, seed=2), priority=0)
+        run(engine)
+        assert list(ending.output_token_ids) == expected_output(prompt, 1)
+        assert (urgent.num_output_tokens, engine.used_blocks, engine.scheduler.requests) == (3, 0, {})
+
+
 def test_caps_hold_for_requests_that_arrive_by_hand_off(async_scheduling):
     with (
         RigEngine(handoff_config("producer"), layers=layers_of("full")) as p,
