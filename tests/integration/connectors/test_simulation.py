@@ -10,7 +10,6 @@ import pytest
 from harness.rig.engine import IS_OLD_VLLM
 from tests.support.simulation.engines import simulate
 from vllm_ascend_kv import threads
-from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.connectors.admission import block_ledger
 from vllm_ascend_kv.connectors.admission import review as admission
 from vllm_ascend_kv.connectors.handoff import prefill as handoff_prefill
@@ -53,6 +52,10 @@ def leave_aborted_loads_to_vllm(self, request, finished=admission.Admission.fini
     finished(self, request)
 
 
+def unless_loading(self, request, loads, admitted=block_ledger.BlockLedger.admitted):
+    admitted(self, request, False)
+
+
 FAULTS = {
     "nothing is reserved": (block_ledger.BlockLedger, "has_room", lambda *_: True),
     "every prefill is promised": (block_ledger.BlockLedger, "promise", lambda *_: True),
@@ -63,7 +66,7 @@ FAULTS = {
     "a hung D is waited for": (claims.ClaimBook, "fail_all", nothing),
     "a background error is swallowed": (threads.ErrorLatch, "check", nothing),
     "an aborted load keeps its id": (admission.Admission, "finished", leave_aborted_loads_to_vllm),
-    "loads reserve nothing": (compat, "FAILED_ALLOCATION_BLOCKS_LOADS", False),
+    "loads reserve nothing": (block_ledger.BlockLedger, "admitted", unless_loading),
     "a failed load is forgotten": (block_ledger, "_holds_blocks", unless_failed),
 }
 ON_OLD_ONLY = ("loads reserve nothing", "a failed load is forgotten")

@@ -4,7 +4,7 @@ vLLM admits a request if it fits now. That is not enough in three cases, in whic
 
 - D takes blocks once P has promised a prefill. If P then ran out, it could be waiting for blocks that it holds for
   requests which stand behind that one on D.
-- vLLM 0.23 stops at the first waiting request that does not fit, before it looks at loads that have ended.
+- vLLM stops at the first waiting request that does not fit, though those behind it hold blocks for their loads.
 - A prefill engine of vllm-ascend 0.23 never preempts, so running requests that fill its cache stay stuck.
 
 So while there is such a prefill, load or request, a request is admitted only if all can still get their blocks.
@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING
 from vllm.utils.math_utils import cdiv
 from vllm.v1.request import RequestStatus
 
-from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.memory.layout import NULL_BLOCK, CacheGroup
 
 if TYPE_CHECKING:
@@ -66,11 +65,7 @@ class BlockLedger:
     def has_room(self, request: Request) -> bool:
         """Whether the request may be admitted. Once one is held back so are the rest, lest small ones starve it."""
         # The requests that must not run out of blocks, by the three cases at the top of this file.
-        protected: Iterable[str] = self._prefills
-        if not self._preempts():
-            protected = self._admitted
-        elif compat.FAILED_ALLOCATION_BLOCKS_LOADS:
-            protected = self._prefills | self._loads
+        protected = self._prefills | self._loads if self._preempts() else self._admitted.keys()
         if not any(_holds_blocks(self._admitted[name]) for name in protected if name != request.request_id):
             self._held_back = None
             return True

@@ -16,6 +16,7 @@ from vllm_ascend_kv.connectors.admission import decode_only
 from vllm_ascend_kv.connectors.admission.block_ledger import BlockLedger, Pins
 from vllm_ascend_kv.connectors.admission.prefix_hits import PrefixHits
 from vllm_ascend_kv.connectors.admission.scheduler_access import SchedulerAccess
+from vllm_ascend_kv.connectors.admission.unwritten_blocks import UnwrittenBlocks
 from vllm_ascend_kv.connectors.identity.scheduler import IdentityTracker
 from vllm_ascend_kv.memory.layout import NULL_BLOCK, CacheGroup
 from vllm_ascend_kv.metrics import Recorder
@@ -62,6 +63,7 @@ class Admission:
         self.ledger = BlockLedger(vllm_config, groups, self.scheduler.preempts)
         self.identity = IdentityTracker(vllm_config)
         self.spoiled: list[str] = []  # The requests whose KV the latest step leaves wrong: see `_spoiled_by`.
+        self._unwritten = UnwrittenBlocks(groups, self.scheduler)
         self._refused: dict[str, str] = {}  # By request id: the reason, until the request ends.
         self._unreported: set[str] = set()  # Loads whose end vLLM waits for.
         self._aborted_loads: dict[str, Pins] = {}  # Loads of ended requests, which may still write to these blocks.
@@ -143,6 +145,8 @@ class Admission:
             self._last_output = output
             self.in_flight.add(output)
             self.ledger.scheduled(output)
+            if unwritten := self._unwritten.left_by(output):
+                self.ledger.block_pool.evict_blocks(unwritten)
             self.scheduler.finish(compat.ended_without_notice(output))
             self.spoiled = self._spoiled_by(output) if self.why_no_decode else []
             for request_id in self.spoiled:
@@ -158,7 +162,7 @@ class Admission:
             return []
         step = list(compat.scheduled_requests(output))
         is_harmless = all(
-            self.scheduler.is_prompt_done(each.request_id, each.stop)
+            each.stop >= self.scheduler.request(each.request_id).num_prompt_tokens
             and each.stop % group.block_size
             and not group.recurrent
             for each in step
@@ -176,6 +180,7 @@ class Admission:
 
     def finished(self, request: Request) -> None:
         self.ledger.finished(request.request_id)
+        self._unwritten.finished(request.request_id)
         self._refused.pop(request.request_id, None)
         self.scheduler.ended(request)
         if request.request_id in self._unreported:

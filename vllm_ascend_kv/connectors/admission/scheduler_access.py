@@ -5,6 +5,7 @@
 - More steps while only a connector has work. vLLM 0.23 has no `has_pending_push_work`.
 - Forgetting a request that was aborted during its load. vLLM keeps its id, and dies if a client uses that id again.
 - Forgetting a preempted request that vllm-ascend 0.23 has ended. It keeps the request, so the engine never idles.
+- The blocks that a request had when it was preempted.
 - Knowing whether it preempts at all, whether it is paused, which queues it serves, and each cache group's prefix hit.
 
 No other module holds the scheduler. Only `compat.allow_hybrid_load_errors` replaces any of its code.
@@ -15,6 +16,7 @@ from __future__ import annotations
 import inspect
 import traceback
 import weakref
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -26,6 +28,7 @@ from vllm_ascend_kv.connectors import compat
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
 
@@ -110,8 +113,12 @@ class SchedulerAccess:
         """All the request's blocks. `request_finished` gets only those of computed tokens: none after a failed load."""
         return [block for table in self._scheduler.kv_cache_manager.get_block_ids(request_id) for block in table]
 
-    def is_prompt_done(self, request_id: str, tokens: int) -> bool:
-        return tokens >= self._scheduler.requests[request_id].num_prompt_tokens
+    def live_tables(self, request_id: str) -> tuple[Sequence[KVCacheBlock], ...]:
+        """vLLM's own lists of the request's blocks. They grow with it, and are left as they are when it is freed."""
+        return self._scheduler.kv_cache_manager.get_blocks(request_id).blocks
+
+    def request(self, request_id: str) -> Request:
+        return self._scheduler.requests[request_id]
 
     def forget_aborted_load(self, request: Request) -> None:
         """For `request_finished`. The caller has pinned the blocks, and must hide the load's end from vLLM."""

@@ -39,7 +39,6 @@ from vllm_ascend_kv.connectors.compat.config import (
 from vllm_ascend_kv.connectors.compat.connector_api import (
     ANNOUNCES_SLEEP,
     CAN_FAIL_REQUESTS,
-    FAILED_ALLOCATION_BLOCKS_LOADS,
     LOSES_WAITING_REQUESTS,
     STATS_NEED_A_WORKER,
     STEPS_FOR_CONNECTORS,
@@ -75,7 +74,6 @@ from vllm_ascend_kv.connectors.compat.scheduler import (
 __all__ = [
     "ANNOUNCES_SLEEP",
     "CAN_FAIL_REQUESTS",
-    "FAILED_ALLOCATION_BLOCKS_LOADS",
     "LOSES_WAITING_REQUESTS",
     "STATS_NEED_A_WORKER",
     "STEPS_FOR_CONNECTORS",

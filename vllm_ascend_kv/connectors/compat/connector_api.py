@@ -8,8 +8,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 CAN_FAIL_REQUESTS = hasattr(base, "KVConnectorTransferResults")
 # 0.23 asks the scheduler's connector for statistics only in steps where a worker returned some.
 STATS_NEED_A_WORKER = not CAN_FAIL_REQUESTS
-# 0.23 stops at the first waiting request that does not fit, before it promotes those whose loads have ended.
-FAILED_ALLOCATION_BLOCKS_LOADS = not CAN_FAIL_REQUESTS
 # 0.23 loses track of a preempted request that ends while a connector makes it wait.
 LOSES_WAITING_REQUESTS = not CAN_FAIL_REQUESTS
 # 0.35 keeps stepping while a connector says that it has work. 0.23 steps only while it has requests.

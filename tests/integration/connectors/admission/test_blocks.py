@@ -109,6 +109,40 @@ def test_a_failed_load_does_not_wedge_the_requests_before_it():
         assert_answered([d], earlier, later, d.submit(fresh(5)))
 
 
+def test_failed_loads_do_not_wedge_each_other():
+    """A load of a window takes few blocks, and computing the prompt in its place takes many."""
+    settings = {"layers": layers_of("window"), "num_blocks": 17, "max_batched_tokens": 256}
+    with (
+        RigEngine(config("producer", lease_seconds=1), **settings | {"num_blocks": 128}) as p,
+        RigEngine(config("consumer", policy="recompute", lease_seconds=1), **settings) as d,
+    ):
+        requests = [d.submit(prompt, prefill_first(p, prompt)) for prompt in map(fresh, [143] * 4)]
+        until_offered(d, *requests)
+        p.close()
+        assert_answered([d], *requests)
+
+
+def by_priority(vllm_config):
+    short_chunks(vllm_config)
+    vllm_config.scheduler_config.policy = "priority"
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize(
+    "kv_config", [config("both"), store_config("both", host_size="1MiB")], ids=["handoff", "store"]
+)
+def test_a_request_preempted_while_it_is_scheduled_leaves_no_unwritten_block_cached(kv_config, async_scheduling):
+    settings = {"configure": by_priority, "async_scheduling": async_scheduling, "max_batched_tokens": 256}
+    with RigEngine(kv_config, num_blocks=12, **settings, **ONE_LAYER) as engine:
+        victim = engine.submit(fresh(8 * B), priority=1)
+        engine.submit(fresh(1), max_tokens=1, priority=2)  # vLLM 0.35 does not cut a lone prompt into short chunks.
+        engine.step()
+        # It needs its fourth block in the step in which the victim, ahead of it, takes the last two.
+        urgent = engine.submit(fresh(3 * B), max_tokens=4, priority=0)
+        assert_answered([engine], victim, urgent)
+        assert victim.num_preemptions == 1
+
+
 def test_two_full_engines_with_both_roles_do_not_wait_for_each_other():
     kv_config = config("both", lease_seconds=2, offer_seconds=600)
     with RigEngine(kv_config, num_blocks=20, **ONE_LAYER) as a, RigEngine(kv_config, num_blocks=20, **ONE_LAYER) as b:
