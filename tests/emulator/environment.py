@@ -27,6 +27,8 @@ def variables():
         "TORCHDYNAMO_DISABLE": "1",  # Inductor has no back end for this device.
         "VLLM_DISABLE_COMPILE_CACHE": "1",  # Its key does not cover the emulator's operators.
         "VLLM_USE_AOT_COMPILE": "0",
+        # Some of vllm-ascend 0.23's operators return their input. PyTorch warns of that, but raises if CI is set.
+        "TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Saves importing everything again in each process.
         "MC_FORCE_TCP": "1",  # Mooncake's CPU build then serves the "ascend" protocol over TCP.
         "HCCL_INTRA_ROCE_ENABLE": "1",  # Without it an A2 cannot reach a pool.
