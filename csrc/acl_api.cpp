@@ -28,6 +28,8 @@ Api::Api(const std::string& name) {
   REQUIRE(aclrtMemcpyAsync);
   LOAD(aclrtMemcpy2dAsync);
   LOAD(aclrtMemcpyBatchAsync);
+  LOAD(aclrtHostRegisterV2);
+  LOAD(aclrtHostUnregister);
 }
 
 ContextApi::ContextApi(const std::string& name) : Api(name) {

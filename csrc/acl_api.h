@@ -18,6 +18,7 @@ constexpr Code kInvalidParam = 100000, kRuntimeInvalidParam = 107000;
 constexpr Code kApiUnsupported = 200001, kFeatureUnsupported = 200006, kRuntimeFeatureUnsupported = 207000;
 constexpr Code kStreamSyncTimeout = 507046;
 constexpr uint64_t kStopOnFailure = 1;
+constexpr uint32_t kRegisterPinned = 0x10000000;
 
 enum Kind : uint32_t { kHostToDevice = 1, kDeviceToHost = 2, kDeviceToDevice = 3 };
 enum Place : uint32_t { kHost = 0, kDevice = 1 };
@@ -77,6 +78,8 @@ struct Api {
   Code (*aclrtMemcpyBatchAsync)(void** targets, size_t* rooms, void** sources, size_t* lengths, size_t count,
                                 BatchAttributes* attributes, size_t* attribute_starts, size_t attribute_count,
                                 size_t* failed_index, Stream stream);
+  Code (*aclrtHostRegisterV2)(void* address, uint64_t size, uint32_t flags);
+  Code (*aclrtHostUnregister)(void* address);
 };
 
 // Those, and the functions that keep work in a context of its own and stop it.

@@ -109,6 +109,8 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<uint32_t, const std::string&>())
       .def("allocate_host", &Npu::allocate_host, py::call_guard<py::gil_scoped_release>())
       .def("free_host", &Npu::free_host, py::call_guard<py::gil_scoped_release>())
+      .def("pin_host", &Npu::pin_host, py::call_guard<py::gil_scoped_release>())
+      .def("unpin_host", &Npu::unpin_host, py::call_guard<py::gil_scoped_release>())
       .def_property_readonly("has_batches", &Npu::has_batches)
       .def_property_readonly("has_2d_copies", &Npu::has_2d_copies);
   module.def("rows_of", &rows_of);

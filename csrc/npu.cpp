@@ -78,6 +78,15 @@ int64_t Npu::allocate_host(size_t size) const {
 
 void Npu::free_host(int64_t address) const { api_.check("aclrtFreeHost", api_.aclrtFreeHost(pointer(address))); }
 
+void Npu::pin_host(int64_t address, size_t size) const {
+  if (!api_.aclrtHostRegisterV2 || !api_.aclrtHostUnregister) throw acl::Error("this CANN lacks aclrtHostRegisterV2");
+  api_.check("aclrtHostRegisterV2", api_.aclrtHostRegisterV2(pointer(address), size, acl::kRegisterPinned));
+}
+
+void Npu::unpin_host(int64_t address) const {
+  if (api_.aclrtHostUnregister) api_.check("aclrtHostUnregister", api_.aclrtHostUnregister(pointer(address)));
+}
+
 std::vector<Npu::Rows> Npu::rows_of(const Plan& plan, acl::Kind kind, const Regions& regions) {
   Repeats repeats = plan.repeats;  // The longest dimension goes innermost, where it becomes the height.
   std::stable_sort(repeats.begin(), repeats.end(), [](const Repeat& a, const Repeat& b) { return a.count < b.count; });

@@ -16,6 +16,8 @@ class Npu {
 
   int64_t allocate_host(size_t size) const;
   void free_host(int64_t address) const;
+  void pin_host(int64_t address, size_t size) const;
+  void unpin_host(int64_t address) const;
 
   // Runs those entries of checked plans that touch the device. Nothing is in flight when it returns or throws.
   void copy(const std::vector<Plan>& plans, const Regions& regions);

@@ -38,6 +38,7 @@ METRICS = {
     "live_peers": Metric("gauge", "Engines heard from within the last minute.", "role", ("prefill", "decode")),
     "saved_tokens_total": Metric("counter", "Tokens whose KV the store has saved.", "path", _TIERS),
     "dropped_tokens_total": Metric("counter", "Tokens not saved, because the tier was full or failed.", "path", _TIERS),
+    "shortened_hits_total": Metric("counter", "Pool hits that were cut short, for lack of room in the host tier."),
     "pool_written_bytes_total": Metric("counter", "KV bytes written to the pool, summed over ranks."),
     "restored_tokens_total": Metric("counter", "Tokens that the store loaded for preempted requests."),
     "recomputed_tokens_total": Metric("counter", "Tokens that preempted requests had to compute again."),

@@ -5,7 +5,7 @@ import pytest
 from harness.serving.pool import PoolServers
 from tests.support.ascend import device_faults
 from tests.support.ascend.device_faults import faults
-from tests.support.ascend.engines import assert_reuses, engine, host_store, not_on_old, serving
+from tests.support.ascend.engines import assert_reuses, engine, host_store, serving
 
 pytestmark = pytest.mark.both_vllms
 
@@ -57,7 +57,6 @@ def test_another_engine_loads_from_the_pool():
 
 
 @pytest.mark.full
-@not_on_old("its GDN operators are not emulated")
-def test_recurrent_state_is_refused():
-    with pytest.raises(RuntimeError, match="recurrent"):
+def test_recurrent_state_needs_vllms_prefix_cache():
+    with pytest.raises(RuntimeError, match="the store needs --enable-prefix-caching for recurrent state"):
         engine("gdn", host_store(), NO_PREFIX_CACHE).wait()

@@ -194,8 +194,11 @@ class BaseConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.match(request, local_hit)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        """No group: vLLM would not zero its new blocks, and a load may fill only part of its last block."""
-        return ()
+        """Only the windows under bounded replay, which vLLM would otherwise compute again.
+
+        It does not zero the new blocks of a group that is named here, and a load may fill only part of its last block.
+        """
+        return tuple(index for index, group in enumerate(self._admission.groups) if group.replayed)
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
         self._admission.allocated(request, num_external_tokens > 0, self._loads_async)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from vllm_ascend_kv.memory.device import Device, device_of
 from vllm_ascend_kv.memory.layout import CacheGroup, Layout, Unsupported
 from vllm_ascend_kv.memory.plan import Region
 from vllm_ascend_kv.options.connectors import Options, StoreOptions
+from vllm_ascend_kv.store.host_memory import HostMemory, Replicas
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -107,7 +109,19 @@ def local_cache(
     )
 
 
-def host_bytes(vllm_config: VllmConfig, layout: Layout, options: StoreOptions) -> int:
-    """The size of this worker's host tier. Some options give it for the whole engine, or in the engine's blocks."""
+def host_memory(vllm_config: VllmConfig, cache: LocalCache, options: StoreOptions) -> HostMemory:
+    """The memory of this worker's host tier. Some options give its size for the whole engine, or in blocks."""
+    parallel, layout = vllm_config.parallel_config, cache.layout
     block_size = min(group.block_size for group in layout.groups)
-    return options.host_bytes(vllm_config.parallel_config.world_size, layout.num_blocks, block_size, layout.block_bytes)
+    nbytes = options.host_bytes(parallel.world_size, layout.num_blocks, block_size, layout.block_bytes)
+    # Which heads and tokens of each layer this rank holds.
+    shares = [(each.name, each.shard, each.shards, [view.token_shard for view in each.views]) for each in layout.layers]
+    stage = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
+    most = stage // max(layer.shards * view.token_shard.count for layer in layout.layers for view in layer.views)
+    replicas = None
+    if most > 1 and options.share_host_tier is not False:
+        transfer = vllm_config.kv_transfer_config
+        engine = vllm_config.instance_id, os.getppid(), parallel.data_parallel_index, transfer.engine_id
+        name = repr((engine, transfer.kv_connector, nbytes, layout.num_blocks, shares))
+        replicas = Replicas(name, stage, needs_pinning=not options.share_host_tier)
+    return HostMemory(cache.device, nbytes, layout.block_bytes, parallel.rank, replicas)

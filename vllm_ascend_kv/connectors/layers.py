@@ -101,12 +101,13 @@ def _state_spec(vllm_config: VllmConfig, spec: KVCacheSpec, module: Any, group: 
         shard=shard,
         shards=shards,
         variant=_kernel_variant(),
-        projections=_projections(spec, module, shards, channels_first),
+        projections=_projections(spec, module, channels_first),
         channels_first=channels_first,
+        history=getattr(module, "conv_kernel_size", 1) - 1 or None,
     )
 
 
-def _projections(spec: KVCacheSpec, module: Any, shards: int, channels_first: bool) -> tuple[Projection, ...]:
+def _projections(spec: KVCacheSpec, module: Any, channels_first: bool) -> tuple[Projection, ...]:
     """The parts of a GDN or Mamba2 convolution state. Empty for any other state, which can then only move whole."""
     if [len(shape) for shape in spec.shapes] != [2, 3]:
         return ()
@@ -118,8 +119,8 @@ def _projections(spec: KVCacheSpec, module: Any, shards: int, channels_first: bo
     if compat.is_a(module, "GatedDeltaNet"):
         return Projection(narrow), Projection(narrow), Projection(wide)
     if compat.is_a(module, "MambaMixer2"):
-        copies = shards if module.norm.n_groups == 1 else 1  # Every rank needs the B and C of a single group.
-        return Projection(wide), Projection(narrow, copies), Projection(narrow, copies)
+        is_shared = module.norm.n_groups == 1  # Every rank needs the B and C of a single group.
+        return Projection(wide), Projection(narrow, is_shared), Projection(narrow, is_shared)
     return ()
 
 

@@ -22,7 +22,7 @@ class Projection(NamedTuple):
     """Consecutive channels of a convolution state, such as those of Q, which TP splits apart from the others."""
 
     channels: int  # On this rank.
-    copies: int = 1  # How many consecutive ranks hold the same ones.
+    is_shared: bool = False  # Every rank holds the same ones.
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class LayerSpec:
     has_unsharded_tensors: bool = False  # Those of its tensors that have room for every token hold every token.
     projections: tuple[Projection, ...] = ()  # Of a convolution state, which a state of whole heads follows.
     channels_first: bool = False  # That convolution state is [blocks, channels, rows].
+    history: int | None = None  # Its rows that hold earlier tokens, if known. Any further ones are for drafts.
     quantised_from: "torch.dtype | None" = None  # This worker can turn KV of that dtype into its int8.
     is_draft: bool = False
 
@@ -133,21 +134,27 @@ def _view(tensor: "Tensor", spec: LayerSpec, group: CacheGroup, num_blocks: int,
 
 
 def _state_segments(tensors: list["Tensor"], views: tuple[TensorView, ...], spec: LayerSpec) -> Iterator[TensorView]:
-    """Each projection of the convolution state, with its channels as heads, and then the other state's heads."""
+    """Each projection of the convolution state, with its channels as heads, and then the other state's heads.
+
+    A projection that all ranks share is one head, under any TP.
+    """
     convolution, state = tensors
     _, rows, channels = _axes(convolution)
     if spec.channels_first:
         rows, channels = channels, rows
+    rows = Axis(spec.history or rows.count, rows.stride)
     first = 0
-    for count, copies in spec.projections:
+    for count, is_shared in spec.projections:
+        own = Axis(count, channels.stride)
         yield replace(
             views[0],
             address=views[0].address + first * channels.stride,
             encoding=_encoding(convolution.dtype, spec.variant),
             rows=rows,
-            heads=Axis(count, channels.stride),
+            heads=Axis() if is_shared else own,
+            tiles=own if is_shared else Axis(),
             width=convolution.element_size(),
-            copies=copies,
+            copies=spec.shards if is_shared else 1,
         )
         first += count
     _, heads, *head = _axes(state)

@@ -3,8 +3,10 @@
 import ctypes
 import importlib
 import mmap
+import os
+import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +19,7 @@ from vllm_ascend_kv import _native
 from vllm_ascend_kv.memory.plan import ALIGNMENT, Region
 
 ACL_LIBRARY = "libascendcl.so"
+LAST_KERNEL_WITHOUT_PINNING = (5, 10)  # CANN's manual says that the attempt itself causes faults there.
 
 
 class Event(Protocol):
@@ -82,6 +85,13 @@ class Device:
             memory.madvise(mmap.MADV_HUGEPAGE)
         return _aligned(torch.frombuffer(memory, dtype=torch.uint8), nbytes, on_device=False)
 
+    def pin(self, buffer: Buffer, nbytes: int) -> None:
+        """Pin the first pages of host memory that was mapped elsewhere, while it lives. Raises RuntimeError if not."""
+
+    def why_no_pinning(self) -> str:
+        """Why `pin` would fail. Empty if it would not."""
+        return ""
+
     @contextmanager
     def side_stream(self) -> Iterator[None]:
         """Run PyTorch operations apart from the model's stream, and wait for them on leaving."""
@@ -128,12 +138,29 @@ class Npu(Device):
         # Not `pin_memory=True`, whose allocator rounds sizes up and keeps what is freed.
         address = self.acl.allocate_host(nbytes + ALIGNMENT)
         memory = (ctypes.c_uint8 * (nbytes + ALIGNMENT)).from_address(address)
-        weakref.finalize(memory, self._free_host, address).atexit = False  # At exit, CANN may already be finalised.
+        self._release_with(memory, self.acl.free_host, address)
         return _aligned(torch.frombuffer(memory, dtype=torch.uint8), nbytes, on_device=False)
 
-    def _free_host(self, address: int) -> None:
-        self.enter_thread()  # Garbage is collected on any thread.
-        self.acl.free_host(address)
+    def pin(self, buffer: Buffer, nbytes: int) -> None:
+        if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) <= LAST_KERNEL_WITHOUT_PINNING:
+            raise RuntimeError("CANN pins shared memory only on Linux 5.11 and later")
+        self.acl.pin_host(buffer.region.start, nbytes)
+        self._release_with(buffer.tensor, self.acl.unpin_host, buffer.region.start)
+
+    def why_no_pinning(self) -> str:
+        page = torch.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), dtype=torch.uint8)
+        try:
+            self.pin(Buffer(Region(page.data_ptr(), len(page)), page), len(page))
+        except RuntimeError as error:
+            return str(error)
+        return ""
+
+    def _release_with(self, owner: object, release: Callable[[int], None], address: int) -> None:
+        def run() -> None:
+            self.enter_thread()  # Garbage is collected on any thread.
+            release(address)
+
+        weakref.finalize(owner, run).atexit = False  # At exit, CANN may already be finalised.
 
     @contextmanager
     def side_stream(self) -> Iterator[None]:

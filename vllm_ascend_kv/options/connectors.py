@@ -72,6 +72,7 @@ class HandoffOptions(Options, frozen=True, kw_only=True):
     ports: str | None = None
     staging_size: Size = Size(128 << 20)
     host_size: Size = Size(4 << 30)
+    share_host_tier: bool | None = None
     use_layerwise: bool = False
     verify: bool = False
     lease_seconds: Seconds = 10.0
@@ -110,6 +111,7 @@ class StoreOptions(Options, frozen=True, kw_only=True):
     """The options of the store connector. docs/store.md describes each."""
 
     host_size: Size = Size(4 << 30)
+    share_host_tier: bool | None = None  # By default, wherever shared memory can be pinned.
     master: str | None = None
     segment_size: Size | None = None
     load: bool | None = None  # `load` and `save` follow `kv_role` unless they are set.

@@ -1,5 +1,6 @@
 """Decides what a waiting request fetches from the pool into the host tier."""
 
+import logging
 import time
 from concurrent.futures import wait
 from functools import partial
@@ -12,6 +13,8 @@ from vllm_ascend_kv.store.keys import BlockKey
 from vllm_ascend_kv.store.pool.lookup import Found, PoolFinder
 from vllm_ascend_kv.store.request import StoreRequest
 from vllm_ascend_kv.store.tier import HostTierState
+
+logger = logging.getLogger("vllm.ascend_kv")
 
 # How long one step may wait for lookups. A healthy pool answers within a millisecond, so this short wait saves a new
 # request a whole step.
@@ -27,6 +30,7 @@ class Fetcher:
     def __init__(self, tier: HostTierState, finder: PoolFinder, options: StoreOptions, recorder: Recorder) -> None:
         self._tier, self.finder, self._options, self._recorder = tier, finder, options, recorder
         self._grace_left = LOOKUP_GRACE_SECONDS
+        self._has_warned = False
         # Requests that hold fetched slots, which they give back once vLLM admits them.
         self._awaiting_admission: set[StoreRequest] = set()
 
@@ -37,10 +41,7 @@ class Fetcher:
     def poll_lookup(self, store_request: StoreRequest) -> bool:
         """Look up what the host tier lacks, and start to fetch it. True once the lookup is over, if not the fetch."""
         if store_request.lookup is None:
-            lacking = []
-            for index, group in enumerate(self._tier.groups):
-                after_local_hit = store_request.keys(index)[store_request.local // group.block_size :]
-                lacking.append([key for key in after_local_hit if not self._tier.index.get(key)])
+            lacking = [[key for key in keys if not self._tier.index.get(key)] for keys in store_request.wanted()]
             if not any(lacking) or not self.finder.pool.available:
                 return True
             store_request.lookup = self.finder.start(lacking)
@@ -53,7 +54,9 @@ class Fetcher:
                 return False
             lookup.answer.cancel()
             self._recorder.record("failures_total", 1, "pool_lookup")
-        elif not lookup.answer.exception():
+        elif lookup.answer.exception():
+            self._recorder.record("failures_total", 1, "pool_lookup")
+        else:
             expects_room = bool(self._tier.jobs or self._awaiting_admission)
             may_wait = expects_room and time.monotonic() < lookup.deadline + self._options.fetch_seconds
             # Finding the hit takes time in proportion to the prompt, so it is repeated only when the host tier's room
@@ -74,19 +77,23 @@ class Fetcher:
         def has(key: BlockKey) -> bool:
             return key in found or self._tier.index.get(key) is not None
 
-        tokens = store_request.longest_hit(has) if found else store_request.local
+        longest = tokens = store_request.longest_hit(has) if found else store_request.local
         while tokens > store_request.local:
             needed = list(store_request.needed(tokens))
             present = [entry for _, entry in self._tier.entries(store_request, tokens)]
             room = self._tier.index.capacity - self._tier.index.num_held + sum(entry.holds > 0 for entry in present)
             if len(needed) <= room:
                 break
-            if may_wait:
-                return False
+            if may_wait:  # For room, but not for more than the whole tier.
+                room = self._tier.index.capacity
+                if len(needed) <= room:
+                    return False
             # Shorten the hit in proportion to the room, and try again.
             limit = store_request.local + (tokens + 1 - store_request.local) * room // len(needed)
             tokens = store_request.longest_hit(has, limit)
-        else:
+        if tokens < longest:
+            self._note_shortened(longest, tokens)
+        if tokens <= store_request.local:
             return True
 
         self._tier.index.hold_again(present)  # Otherwise the hit's new blocks could evict its present ones.
@@ -108,6 +115,17 @@ class Fetcher:
             job = self._tier.jobs.open(new, partial(self._fetched, new))
             self._tier.step.fetches.append(PoolJob(job, items))
         return True
+
+    def _note_shortened(self, longest: int, tokens: int) -> None:
+        self._recorder.record("shortened_hits_total")
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "A hit of %d tokens in the KV pool was cut to %d, for lack of room in the host tier. "
+                "Raise 'host_size'. ascend_kv_shortened_hits_total counts further such hits.",
+                longest,
+                tokens,
+            )
 
     def _fetched(self, entries: list[Entry], failed_slots: set[int]) -> None:
         for entry in entries:

@@ -1,14 +1,14 @@
 """What the store remembers about one request, and which of its blocks a hit needs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from math import lcm
 from typing import Protocol
 
 from vllm_ascend_kv.identity.prompts import PromptRequest, media_of, scope_of
-from vllm_ascend_kv.memory.layout import CacheGroup
 from vllm_ascend_kv.store.index import Entry
 from vllm_ascend_kv.store.keys import BlockKey, PrefixKeys
+from vllm_ascend_kv.store.policies import HitPolicy, Progress
 from vllm_ascend_kv.store.pool.lookup import Lookup
 
 
@@ -19,6 +19,23 @@ class EngineRequest(PromptRequest, Protocol):
     def num_computed_tokens(self) -> int: ...
     @property
     def num_preemptions(self) -> int: ...
+
+
+class EngineBlock(Protocol):
+    """vLLM's `KVCacheBlock`."""
+
+    @property
+    def block_id(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class HitRules:
+    """What decides the keys and the hits of all an engine's requests. The lists go by cache group."""
+
+    policies: Sequence[HitPolicy]
+    page_sizes: Sequence[int]
+    lookahead: int = 0  # How many later tokens a draft layer's KV depends on.
+    loadable: Callable[[int], int] = int  # How many tokens of a hit may be loaded; by default, all.
 
 
 class StoreRequest:
@@ -33,19 +50,9 @@ class StoreRequest:
     A request that misses goes straight to 4. Once it has ended, only its unfinished `saves` refer to the record.
     """
 
-    def __init__(
-        self,
-        request: EngineRequest,
-        groups: Sequence[CacheGroup],
-        lookahead: int,
-        loadable: Callable[[int], int] = int,
-    ) -> None:
-        """`loadable` says how many tokens of a hit may be loaded; by default, all."""
-        self.request = request
+    def __init__(self, request: EngineRequest, rules: HitRules) -> None:
+        self.request, self.rules = request, rules
         self.scope = scope_of(request)
-        self.lookahead = lookahead
-        self._groups = groups
-        self._loadable = loadable
         # Without keys a request bypasses the store. Keys cover neither prompt embeddings nor a streaming session's
         # rewriting of its tokens.
         self.has_keys = request.prompt_embeds is None and not request.resumable
@@ -64,20 +71,23 @@ class StoreRequest:
         self.awaited: Entry | None = None  # An entry of its hit that was still filling at the latest match.
 
         # While it runs.
-        self.tables: list[list[int]] | None = None  # Its block table in each cache group.
-        self.start = self.stop = 0  # The tokens that its latest step computes. `stop` outlives a preemption.
-        self.saved = [0] * len(groups)  # For each cache group, the position of the next block to save.
+        # vLLM's own lists, in which a block that the request has given back turns into the null block.
+        self.tables: Sequence[Sequence[EngineBlock]] | None = None
+        self.progress = Progress()  # It outlives a preemption.
+        self.saved = [0] * len(rules.policies)  # For each cache group, the position of the next block to save.
 
     @cached_property
     def _prefixes(self) -> list[PrefixKeys]:
-        scope = self.scope
+        scope, rules = self.scope, self.rules
         if self.has_first_release_keys and scope.first_release:
             scope = scope.first_release
-        seed = ["", scope.adapter, scope.salt, self.lookahead]  # Part of the stored format: see docs/store.md.
+        seed = ["", scope.adapter, scope.salt, rules.lookahead]  # Part of the stored format: see docs/store.md.
         media = media_of(self.request, scope)
-        return [PrefixKeys(i, group.block_size, self.lookahead, seed, media) for i, group in enumerate(self._groups)]
+        groups = enumerate(zip(rules.policies, rules.page_sizes, strict=True))
+        return [PrefixKeys(index, *group, rules.lookahead, seed, media) for index, group in groups]
 
-    def keys(self, group: int) -> list[BlockKey]:
+    def keys(self, group: int) -> dict[int, BlockKey]:
+        """By position, in rising order."""
         self._prefixes[group].extend(self.request.all_token_ids)
         return self._prefixes[group].keys
 
@@ -98,11 +108,17 @@ class StoreRequest:
         self.__dict__.pop("_prefixes", None)  # Clears the cached property.
         return True
 
+    def wanted(self) -> Iterator[list[BlockKey]]:
+        """For each group, the blocks that some hit beyond the local one could need."""
+        for index, policy in enumerate(self.rules.policies):
+            first = policy.first_wanted(self.local)
+            yield [key for position, key in self.keys(index).items() if position >= first]
+
     def needed(self, tokens: int) -> Iterator[tuple[int, BlockKey]]:
         """The blocks that take the request from its local hit to `tokens`, by group and then by position."""
-        for index, group in enumerate(self._groups):
-            keys, needed = self.keys(index), group.needed_blocks(tokens)
-            for position in range(max(needed.start, self.local // group.block_size), needed.stop):
+        for index, policy in enumerate(self.rules.policies):
+            keys = self.keys(index)
+            for position in policy.needed(self.local, tokens, self.request.num_tokens):
                 yield position, keys[position]
 
     def longest_hit(self, has: Callable[[BlockKey], object], limit: int | None = None) -> int:
@@ -110,23 +126,23 @@ class StoreRequest:
 
         A hit ends by `limit`, and never includes the request's last token, which vLLM must compute.
         """
-        keys = [self.keys(index) for index in range(len(self._groups))]
-        end = self.request.num_tokens if limit is None else limit
-        for group, group_keys in zip(self._groups, keys, strict=True):
-            blocks = len(group_keys)
-            if group.reach is None:
-                gaps = (i for i in range(self.local // group.block_size, blocks) if not has(group_keys[i]))
-                blocks = next(gaps, blocks)
-            end = min(end, blocks * group.block_size)
+        length, rules = self.request.num_tokens, self.rules
+        end = min(length - rules.lookahead, length if limit is None else limit)
+        others = []
+        for index, policy in enumerate(rules.policies):
+            keys, size = self.keys(index), policy.group.block_size
+            if policy.is_chain:  # Its first gap ends every hit, so it need not be checked for each boundary.
+                gaps = (at * size for at in range(self.local // size, end // size) if not has(keys[at]))
+                end = next(gaps, end)
+            else:
+                others.append((policy, keys))
 
-        def has_window(group: CacheGroup, group_keys: list[BlockKey], tokens: int) -> bool:
-            needed = group.needed_blocks(tokens)
-            return all(map(has, group_keys[max(needed.start, self.local // group.block_size) : needed.stop]))
+        def is_complete(policy: HitPolicy, keys: dict[int, BlockKey], tokens: int) -> bool:
+            return policy.can_resume(tokens) and all(has(keys[at]) for at in policy.needed(self.local, tokens, length))
 
-        alignment = lcm(*(group.block_size for group in self._groups))
-        windows = [(group, keys[index]) for index, group in enumerate(self._groups) if group.reach is not None]
+        alignment = rules.policies[0].alignment
         for boundary in range(end - end % alignment, self.local, -alignment):
-            tokens = self._loadable(min(boundary, self.request.num_tokens - 1))
-            if all(has_window(group, group_keys, tokens) for group, group_keys in windows):
+            tokens = rules.loadable(min(boundary, length - 1))
+            if all(is_complete(policy, keys, tokens) for policy, keys in others):
                 return tokens
         return self.local

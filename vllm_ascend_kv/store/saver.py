@@ -52,26 +52,26 @@ class Saver:
         new: list[Entry] = []
         moves: list[DeviceBlock] = []
         published: list[Entry] = []
-        for index, (group, table) in enumerate(zip(self._tier.groups, store_request.tables, strict=True)):
-            # vLLM may have given the blocks behind a window to another request.
-            first = max(store_request.saved[index], group.needed_blocks(store_request.start).start)
-            if not (positions := range(first, min(host_tokens // group.block_size, len(table)))):
+        for index, (policy, table) in enumerate(zip(self._tier.policies, store_request.tables, strict=True)):
+            block_size = policy.group.block_size
+            if not (full := range(store_request.saved[index], min(host_tokens // block_size, len(table)))):
                 continue
             keys = store_request.keys(index)
-            entry = self._tier.index.get(keys[first - 1]) if first else None  # The parent of the first new block.
+            # The parent of the first new block.
+            entry = self._tier.index.get(keys[full.start - 1]) if policy.is_chain and full.start else None
             if entry:
                 self._tier.index.hold_again([entry])
                 held.append(entry)
-            for position in positions:
-                if table[position] != NULL_BLOCK:
+            for position in policy.savable(full, store_request.progress, store_request.request.num_tokens):
+                if (block := table[position].block_id) != NULL_BLOCK:
                     is_new = not self._tier.index.get(keys[position])
                     if (entry := self._tier.hold(store_request, position, keys[position], entry)) is None:
                         break
                     held.append(entry)
                     if is_new:
                         new.append(entry)
-                        moves.append(DeviceBlock(index, table[position], entry.slot))
-                    if position < pool_tokens // group.block_size and (is_new or not entry.filling):
+                        moves.append(DeviceBlock(index, block, entry.slot))
+                    if position < pool_tokens // block_size and (is_new or not entry.filling):
                         published.append(entry)
                 store_request.saved[index] = position + 1
         if new:
@@ -89,7 +89,7 @@ class Saver:
     def _savable(self, store_request: StoreRequest, tokens: int) -> tuple[int, int]:
         """Of the first `tokens` tokens, how many go to the host tier, and how many on to the pool."""
         options = self._options
-        keyed = max(0, tokens - store_request.lookahead) if store_request.has_keys else 0
+        keyed = max(0, tokens - store_request.rules.lookahead) if store_request.has_keys else 0
         if not options.save:
             shared = 0
         elif options.save_decode_cache:
@@ -123,7 +123,8 @@ class Saver:
 
     def count_unsaved(self, store_request: StoreRequest, tokens: int) -> None:
         """Count as dropped what a request that stops running should have saved, but has not."""
-        block_size = self._tier.groups[self._tier.counted_group].block_size
+        policy, first = self._tier.policies[self._tier.counted_group], store_request.saved[self._tier.counted_group]
+        block_size, length = policy.group.block_size, store_request.request.num_tokens
         for path, savable in zip(("host", "pool"), self._savable(store_request, tokens), strict=True):
-            if (blocks := savable // block_size - store_request.saved[self._tier.counted_group]) > 0:
-                self._recorder.record("dropped_tokens_total", blocks * block_size, path)
+            if blocks := policy.savable(range(first, savable // block_size), store_request.progress, length):
+                self._recorder.record("dropped_tokens_total", len(blocks) * block_size, path)

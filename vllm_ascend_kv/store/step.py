@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from vllm_ascend_kv.store.jobs import CopyJob, DeviceBlock, PoolJob
+from vllm_ascend_kv.store.jobs import CopyJob, PoolJob
 from vllm_ascend_kv.store.pool.objects import ObjectCatalog
 
 
@@ -11,7 +11,7 @@ class StepJobs:
     """The jobs of one step. The scheduler's thread collects them between two steps, and then sends them."""
 
     catalog: ObjectCatalog | None = None  # In the first step, and when the weights have changed.
-    swap_outs: list[DeviceBlock] = field(default_factory=list)  # To copy before this step writes to any block.
+    swap_outs: list[CopyJob] = field(default_factory=list)  # To copy before this step writes to any block.
     fetches: list[PoolJob] = field(default_factory=list)
     loads: list[CopyJob] = field(default_factory=list)
     saves: list[CopyJob] = field(default_factory=list)  # Their blocks include those that this step computes.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from vllm_ascend_kv.identity.prompts import PromptRequest
 from vllm_ascend_kv.memory.layout import NULL_BLOCK
 from vllm_ascend_kv.store.index import Entry
-from vllm_ascend_kv.store.jobs import DeviceBlock
+from vllm_ascend_kv.store.jobs import CopyJob, DeviceBlock
 from vllm_ascend_kv.store.keys import DIGEST_BYTES, BlockKey
 from vllm_ascend_kv.store.request import StoreRequest
 from vllm_ascend_kv.store.tier import HostTierState
@@ -23,6 +23,7 @@ class _SwappedOut:
 
     tokens: int  # As vLLM counted them, which includes the drafts of a step that was still running.
     entries: dict[tuple[int, int], Entry]  # By cache group and position in its block table.
+    is_copied: bool = False  # Every worker has reported its copy.
 
 
 class SwapSpace:
@@ -41,11 +42,12 @@ class SwapSpace:
         entries: dict[tuple[int, int], Entry] = {}
         lacking: list[tuple[int, int]] = []
         for number, (group, table) in enumerate(zip(self._tier.groups, tables, strict=True)):
-            keys = store_request.keys(number) if store_request.has_keys else []
+            # A snapshot in the tier is of the block's end, and the victim's state may be of an earlier token.
+            keys = store_request.keys(number) if store_request.has_keys and not group.recurrent else {}
             needed = group.needed_blocks(tokens)
             # A window may turn out to end earlier, when drafts are rejected, so whatever vLLM still holds is kept.
             for position in range(needed.start if group.recurrent else 0, min(needed.stop, len(table))):
-                if position < len(keys) and (entry := index.get(keys[position])) and not entry.filling:
+                if position in keys and (entry := index.get(keys[position])) and not entry.filling:
                     entries[number, position] = entry
                 elif table[position] != NULL_BLOCK:
                     lacking.append((number, position))
@@ -63,9 +65,14 @@ class SwapSpace:
         if len(moves) < len(lacking):
             index.release(list(entries.values()))
             return False
-        self._victims[store_request.request.request_id] = _SwappedOut(tokens, entries)
-        self._tier.step.swap_outs += moves
+        victim = self._victims[store_request.request.request_id] = _SwappedOut(tokens, entries)
+        job = self._tier.jobs.open(list(entries.values()), lambda _: setattr(victim, "is_copied", True))
+        self._tier.step.swap_outs.append(CopyJob(job, moves))
         return True
+
+    def is_arriving(self, request_id: str) -> bool:
+        """Whether a rank could load the request's slots before another rank has written them."""
+        return self._tier.is_shared and request_id in self._victims and not self._victims[request_id].is_copied
 
     def restorable(self, request: PromptRequest, local_hit: int) -> int | None:
         """How many tokens the request has once it is swapped in, or None if it cannot be."""

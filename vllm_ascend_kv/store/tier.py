@@ -3,10 +3,10 @@
 from typing import Protocol
 
 from vllm_ascend_kv.identity.prompts import PromptRequest
-from vllm_ascend_kv.memory.layout import CacheGroup
 from vllm_ascend_kv.store.index import Entry, HostIndex
 from vllm_ascend_kv.store.keys import BlockKey
 from vllm_ascend_kv.store.ledger import JobLedger
+from vllm_ascend_kv.store.policies import HitPolicy
 from vllm_ascend_kv.store.request import StoreRequest
 from vllm_ascend_kv.store.step import StepJobs
 
@@ -30,10 +30,12 @@ class HostTierState:
     `capacities` has each worker's number of slots. All workers use the same slots, so the smallest counts.
     """
 
-    def __init__(self, groups: list[CacheGroup], capacities: list[int], events: TierListener) -> None:
-        self.groups, self.events = groups, events
+    def __init__(self, policies: list[HitPolicy], capacities: list[int], is_shared: bool, events: TierListener) -> None:
+        self.is_shared = is_shared  # Some ranks read slots that others write.
+        self.policies, self.events = policies, events
+        self.groups = [policy.group for policy in policies]
         # Every group holds the same tokens, so metrics count one: the first with full attention, if there is any.
-        self.counted_group = next((index for index, group in enumerate(groups) if group.reach is None), 0)
+        self.counted_group = next((index for index, policy in enumerate(policies) if policy.is_chain), 0)
         self.index = HostIndex(min(capacities), events.evicted)
         self.jobs = JobLedger(self.index, len(capacities))
         self.step = StepJobs()
@@ -45,10 +47,10 @@ class HostTierState:
     def hold(self, store_request: StoreRequest, position: int, key: BlockKey, previous: Entry | None) -> Entry | None:
         """Hold the key's entry, making it if need be, as a child of `previous`. None means that the tier is full.
 
-        A sliding window's blocks are of use without the ones before them, so they get no parent.
+        A window's blocks and snapshots are of use without the ones before them, so they get no parent.
         """
         group, is_new = self.groups[key.group], not self.index.get(key)
-        continues = previous is not None and previous.key.group == key.group and group.reach is None
+        continues = previous is not None and previous.key.group == key.group and self.policies[key.group].is_chain
         entry = self.index.hold(key, previous if continues else None)
         if entry and is_new:
             self.events.describe(

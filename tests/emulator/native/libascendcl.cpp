@@ -1,4 +1,4 @@
-// A stand-in for CANN's runtime, compiled against the vendor's headers. Memory from aclrtMallocHost is host memory;
+// A stand-in for CANN's runtime, compiled against the vendor's headers. Memory that it has pinned is host memory;
 // all other memory counts as the device's. Copies are deferred until their stream is synchronised.
 // A task that fails on a stream which stops on failure fails every later call in that stream's context.
 #include <acl/acl.h>
@@ -202,6 +202,20 @@ aclError aclrtFreeHost(void* pointer) {
   ENTER();
   REQUIRE(runtime.pinned.erase(reinterpret_cast<uintptr_t>(pointer)) == 1);
   std::free(pointer);
+  return ACL_SUCCESS;
+}
+
+aclError aclrtHostRegisterV2(void* pointer, uint64_t size, uint32_t flag) {
+  ENTER();
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  REQUIRE(size > 0 && address % 4096 == 0 && flag == ACL_HOST_REG_PINNED);
+  REQUIRE(runtime.pinned.emplace(address, size).second);
+  return ACL_SUCCESS;
+}
+
+aclError aclrtHostUnregister(void* pointer) {
+  ENTER();
+  REQUIRE(runtime.pinned.erase(reinterpret_cast<uintptr_t>(pointer)) == 1);
   return ACL_SUCCESS;
 }
 

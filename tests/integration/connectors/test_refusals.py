@@ -9,7 +9,6 @@ from vllm.config import PoolerConfig
 from harness.rig.engine import IS_OLD_VLLM, RigEngine
 from harness.rig.fake_model import layers_of
 from harness.serving.evidence import handoff_config as config
-from harness.serving.pool import store_config
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.memory.layout import Unsupported
 
@@ -64,12 +63,6 @@ def test_an_nz_engine_may_not_be_asked_to_prefill():
 def test_vllm_023_may_not_sleep():
     with pytest.raises(Unsupported, match=r"--enable-sleep-mode needs vLLM 0\.35"):
         RigEngine(config("consumer"), **setting("model_config", enable_sleep_mode=True))
-
-
-@pytest.mark.parametrize("settings", [{"tp": 2, "dcp": 2}, {"pcp": 2}], ids=["DCP", "PCP"])
-def test_the_store_keys_no_context_parallel_cache(settings):
-    with pytest.raises(Unsupported, match="the store does not support context parallelism"):
-        RigEngine(store_config("both"), layers=layers_of("mla"), **settings)
 
 
 def test_sparse_attention_with_pcp_is_refused_where_vllm_ascend_023_gives_wrong_tokens(monkeypatch):

@@ -44,7 +44,7 @@ def recurrent(rank, groups=0, drafts=0, channels_first=False, over_pcp=False, mo
     shares = [Share(first) for first in (*firsts, index * state_shape[0])]
     spec = specs.MambaSpec(block_size=MAX_MODEL_LEN, shapes=(shape, state_shape), dtypes=(bfloat16, float32))
     module = module or (MambaMixer2 if groups else GatedDeltaNetAttention)
-    module = module(tp_size=size, norm=SimpleNamespace(n_groups=groups))
+    module = module(tp_size=size, conv_kernel_size=HISTORY + 1, norm=SimpleNamespace(n_groups=groups))
     layer = FakeLayer("model.layers.1.mixer", "state")
     return [*gqa_23(rank), Entry(layer, spec, [convolution, state], views, shares=shares, module=module)]
 

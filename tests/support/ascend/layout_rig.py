@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -36,13 +37,19 @@ def for_this_vllm(cases):
 
 
 @contextlib.contextmanager
-def engine(role, build, tp, dcp, pcp, interleave, options, additional_config, config=handoff_config):
+def engine(role, build, tp, dcp, pcp, interleave, options, additional_config, config=handoff_config, snapshots=0):
+    """With `snapshots`, a recurrent state is kept every so many tokens."""
     ranks = [
         Rank(tp, index, seed=role == "producer", dcp=dcp, pcp=pcp, pcp_index=pcp_index, interleave=interleave)
         for pcp_index in range(pcp)
         for index in range(tp)
     ]
     entries = [{entry.layer.name: entry for entry in build(rank)} for rank in ranks]
+    for entry in entries[0].values() if snapshots else ():
+        if entry.layer.kind == "state":
+            entry.spec = replace(
+                entry.spec, block_size=snapshots, **({"mamba_cache_mode": "align"} if IS_OLD_VLLM else {})
+            )
     caches = ({name: (e.cache, []) for e in each.values() for name in (e.layer.name, *e.aliases)} for each in entries)
 
     def configure(vllm_config):
@@ -58,8 +65,8 @@ def engine(role, build, tp, dcp, pcp, interleave, options, additional_config, co
         interleave=interleave,
         block_size=N,
         num_blocks=ranks[0].blocks,
-        prefix_caching=False,
-        max_batched_tokens=96,
+        prefix_caching=bool(snapshots),
+        max_batched_tokens=snapshots or 96,
         allocate=lambda *_: next(caches),
         spec_of=lambda layer, *_: entries[0][layer.name].spec,
         configure=configure,
@@ -84,14 +91,17 @@ def prefill(p):
     return (prompt, p.returned_params[request.request_id]), p.block_tables(request)
 
 
-def _held(entry, index, table, block_size):
+def _held(entry, index, table, block_size, tokens):
     """What one rank holds of one tensor and the next token depends on: {head: (rows, [rows, bytes])}."""
     view, share = entry.logical_views[index].view(torch.uint8), entry.share(index)
     if entry.layer.kind in ("state", "ring"):
-        rows, slots = torch.tensor([0]), torch.tensor(table[:1])
+        rows, slots = (
+            torch.tensor([0]),
+            torch.tensor([table[(tokens - 1) // block_size if entry.layer.kind == "state" else 0]]),
+        )
     else:
-        first = TOKENS - entry.layer.window + 1 if entry.layer.kind == "window" else 0
-        rows, per_block = torch.arange(first, TOKENS // entry.tokens_per_row), block_size // entry.tokens_per_row
+        first = tokens - entry.layer.window + 1 if entry.layer.kind == "window" else 0
+        rows, per_block = torch.arange(first, tokens // entry.tokens_per_row), block_size // entry.tokens_per_row
         rows = rows[rows // share.interleave % share.shards == share.shard]
         within = rows % per_block
         within = within // (share.interleave * share.shards) * share.interleave + within % share.interleave
@@ -100,15 +110,15 @@ def _held(entry, index, table, block_size):
     return {share.first_head + head: (rows, values[:, head]) for head in range(values.shape[1])}
 
 
-def assert_same_kv(p, p_tables, d, d_tables):
+def assert_same_kv(p, p_tables, d, d_tables, tokens=TOKENS):
     for name in d_tables:
         for index in range(len(d.entries[0][name].logical_views)):
             sent = {}
             for entries in p.entries:
-                for head, (rows, values) in _held(entries[name], index, *p_tables[name]).items():
+                for head, (rows, values) in _held(entries[name], index, *p_tables[name], tokens).items():
                     sent.setdefault(head, values.new_zeros(TOKENS, values.shape[1]))[rows] = values
             for entries in d.entries:
-                for head, (rows, values) in _held(entries[name], index, *d_tables[name]).items():
+                for head, (rows, values) in _held(entries[name], index, *d_tables[name], tokens).items():
                     expected = entries[name].converted(index, head, sent[head][rows])
                     assert torch.equal(values, expected), f"tensor {index} of {name}, head {head}"
 

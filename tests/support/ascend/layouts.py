@@ -205,7 +205,7 @@ def sfa_35(rank, indexer=None, packed="", strided=False, **indexer_flags):
     ]
 
 
-def compressed(rank, unified=False, a5=False):
+def compressed(rank, unified=False, a5=False, ratios=(4, 128)):
     """DeepSeek V4. Layers of different groups share pages. With `unified` there is one allocation for all."""
     rank.blocks, (small, large) = 48, (16896, 131072) if a5 else (16640, 131072)
     sizes = [rank.blocks * small, rank.blocks * large]
@@ -216,9 +216,9 @@ def compressed(rank, unified=False, a5=False):
         indexer += pages(raws[0], small, ((N, 1, 132), key))
     rows = pages(raws[1], large, ((N, 1, 512), bfloat16))
     entries = [
-        latent(rows, "0.attn", ratio=4, group="c4"),
-        latent(indexer, "0.attn.indexer.k_cache", whole(indexer) if a5 else None, ratio=4, group="c4"),
-        latent(rows, "1.attn", ratio=128, group="c128"),
+        latent(rows, "0.attn", ratio=ratios[0], group="c4"),
+        latent(indexer, "0.attn.indexer.k_cache", whole(indexer) if a5 else None, ratio=ratios[0], group="c4"),
+        latent(rows, "1.attn", ratio=ratios[1], group="c128"),
         latent(rows, "0.attn.swa_cache", window=128),
         latent(pages(raws[1], large, ((8, 1, 2048), float32)), "0.attn.state_cache", window=8, block_size=8),
     ]

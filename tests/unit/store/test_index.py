@@ -29,7 +29,7 @@ def test_slots_are_never_shared_or_lost_and_no_block_outlives_its_beginning(acti
             index.release(kept.pop(0))
         live = {entry for entries in kept for entry in entries} | set(index._entries.values())
         assert len({entry.slot for entry in live}) == len(live) == len(index)
-        assert all(len(each.digest) == 1 or index.get(key(each.digest[:-1])) for each in index._entries)
+        assert all(len(each.digests) == 1 or index.get(key(each.digests[:-1])) for each in index._entries)
     for entries in kept:
         index.release(entries)
     assert index.num_held == 0

@@ -23,6 +23,7 @@ from vllm_ascend_kv.connectors.compat.caches import (
     is_draft_layer,
     is_ring,
     is_tp_replicated,
+    keeps_boundary_states,
     layer_specs,
     max_tp_shards,
     replicates_indexer,
@@ -69,6 +70,7 @@ from vllm_ascend_kv.connectors.compat.scheduler import (
     never_preempts,
     request_error,
     scheduled_requests,
+    state_checkpoints,
 )
 
 __all__ = [
@@ -110,6 +112,7 @@ __all__ = [
     "is_ring",
     "is_tensorized",
     "is_tp_replicated",
+    "keeps_boundary_states",
     "kernel_release",
     "layer_specs",
     "max_tp_shards",
@@ -123,6 +126,7 @@ __all__ = [
     "scheduled_requests",
     "skips_external_kv",
     "sparse_c8_drops_prefill_weights",
+    "state_checkpoints",
     "tokens_per_row",
     "transfer_results",
     "uses_replayssm",

@@ -88,6 +88,13 @@ def context_shard(parallel: ParallelConfig) -> int:
     return pcp_rank * within_tp + tp_rank % within_tp
 
 
+def keeps_boundary_states(group: VllmCacheGroup) -> bool:
+    """Whether a recurrent group moves on to a new block at each block boundary, and leaves that state behind."""
+    if hasattr(group, "manager_config"):
+        return group.manager_config.params.enable_prefix_caching
+    return _kind_of_old(group).mamba_cache_mode == "align"
+
+
 def convolution_has_channels_first() -> bool:
     return os.getenv("VLLM_SSM_CONV_STATE_LAYOUT") == "DS"
 

@@ -57,6 +57,12 @@ def scheduled_requests(output: SchedulerOutput) -> Iterator[ScheduledRequest]:
         yield ScheduledRequest(request_id, request_id in resumed, blocks, start, start + tokens[request_id])
 
 
+def state_checkpoints(output: SchedulerOutput, request_id: str) -> list[int]:
+    """The tokens at which the step leaves recurrent state in a block, also within a chunk. Only 0.35 can, and says."""
+    offers = getattr(getattr(output, "kv_connector_block_state", None), "boundary_state_offloads", {})
+    return [tokens for _, _, tokens in offers.get(request_id, ())]
+
+
 def ended_without_notice(output: SchedulerOutput) -> list[str]:
     """The requests that vllm-ascend's recompute scheduler ended in this step. In 0.23 it never forgets them."""
     return [victim.request_id for victim in getattr(output, "recomputed_reqs", None) or ()]

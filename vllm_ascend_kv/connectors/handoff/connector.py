@@ -104,10 +104,6 @@ class AscendKVLayerwiseConnector(BaseConnector):
         """A load brings the recurrent state, so the attention blocks that D has cached beyond its own state count."""
         return self._kv_transfer_config.is_kv_consumer and self._admission.hits.can_be_completed
 
-    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        """Unless a load names the windows under bounded replay, vLLM cuts it short and computes them again."""
-        return tuple(index for index, group in enumerate(self._admission.groups) if group.replayed)
-
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.will_free_blocks
 

@@ -68,7 +68,7 @@ class HandoffWorker:
         layerwise: bool,
         swaps: bool = False,
     ) -> None:
-        tier = StoreOptions(host_size=options.host_size)
+        tier = StoreOptions(host_size=options.host_size, share_host_tier=options.share_host_tier)
         self._swap = StoreWorker(vllm_config, cache, tier, recorder, keyed=False) if swaps else None
         config = vllm_config.kv_transfer_config
         trust = Trust.from_environment()

@@ -13,8 +13,10 @@ from vllm_ascend_kv.store.step import StepJobs
 class TierDescription(KVConnectorHandshakeMetadata):
     """What one worker tells the store's scheduler half at start-up."""
 
+    rank: int
     layout: Layout
     capacity: int  # Of its host tier, in blocks.
+    sharers: list[int]  # The ranks that share that tier, itself included.
 
 
 @dataclass

@@ -13,16 +13,19 @@ from vllm_ascend_kv.connectors.admission.review import MISS, WAIT, Admission, Ma
 from vllm_ascend_kv.connectors.identity.fingerprint import fingerprint
 from vllm_ascend_kv.connectors.store.events import KVEvents
 from vllm_ascend_kv.connectors.store.metadata import StoreMetadata, TierDescription
+from vllm_ascend_kv.connectors.store.policies import hit_policies
 from vllm_ascend_kv.memory.layout import NULL_BLOCK
 from vllm_ascend_kv.metrics import Recorder
 from vllm_ascend_kv.options.connectors import StoreOptions
 from vllm_ascend_kv.options.mooncake_json import pool_settings
 from vllm_ascend_kv.store.fetcher import Fetcher
 from vllm_ascend_kv.store.jobs import CopyJob, DeviceBlock
+from vllm_ascend_kv.store.policies import Progress, Snapshot
 from vllm_ascend_kv.store.pool.lookup import PoolFinder
 from vllm_ascend_kv.store.pool.mooncake import MooncakePool
 from vllm_ascend_kv.store.pool.objects import ObjectCatalog
-from vllm_ascend_kv.store.request import StoreRequest
+from vllm_ascend_kv.store.pool.pages import page_sizes
+from vllm_ascend_kv.store.request import HitRules, StoreRequest
 from vllm_ascend_kv.store.saver import Saver
 from vllm_ascend_kv.store.step import StepJobs
 from vllm_ascend_kv.store.swap import SwapSpace
@@ -65,10 +68,13 @@ class StoreScheduler:
     ) -> None:
         self._vllm_config, self._admission = vllm_config, admission
         self._options, self._recorder = options, recorder
-        self._groups, self._keyed = admission.groups, keyed
-        self._lookahead = compat.draft_lookahead(vllm_config)
+        self._policies, self._keyed = hit_policies(vllm_config, kv_cache_config), keyed
+        self._snapshots = [policy for policy in self._policies if isinstance(policy, Snapshot)]
+        self._replays = any(group.replayed for group in admission.groups)
+        # At a boundary, the model runner copies the state to the next block before a load within the step could land.
+        self.loads_async = options.load_async or bool(self._snapshots)
         # With drafts, the accepted state lies in one of several scratch blocks, and only the model runner knows which.
-        has_scratch_states = vllm_config.speculative_config and any(group.recurrent for group in self._groups)
+        has_scratch_states = vllm_config.speculative_config and any(group.recurrent for group in admission.groups)
         self._can_swap = options.restore and not has_scratch_states
         self._hashes_media = engine.hashes_media(vllm_config)
         self.events = KVEvents(vllm_config, kv_cache_config)
@@ -81,13 +87,21 @@ class StoreScheduler:
         """Make the host tier's index, whose size only the workers know, and connect to the pool."""
         options = self._options
         catalog = None
-        self._tier = HostTierState(self._groups, [worker.capacity for worker in workers], self.events)
+        sharers = {worker.rank: worker.sharers for worker in workers}
+        if any(sharers.get(rank) != ranks for ranks in sharers.values() for rank in ranks):
+            raise RuntimeError("the workers disagree about who shares the host tier; turn 'share_host_tier' off")
+        is_shared = any(len(ranks) > 1 for ranks in sharers.values())
+        self._tier = HostTierState(self._policies, [worker.capacity for worker in workers], is_shared, self.events)
         self._swap = SwapSpace(self._tier)
-        self._layouts = [worker.layout for worker in workers]
+        self._layouts = {worker.rank: worker.layout for worker in workers}
+        pages = page_sizes([worker.layout for worker in workers], bool(self._snapshots))
+        self._rules = HitRules(
+            self._policies, pages, compat.draft_lookahead(self._vllm_config), self._admission.loadable
+        )
         self._fingerprint: dict[str, str] = {}  # Empty without a pool.
         if self._keyed and (settings := pool_settings(options)):
             self._fingerprint = fingerprint(self._vllm_config, options)
-            catalog = self._tier.step.catalog = ObjectCatalog(self._fingerprint, self._layouts)
+            catalog = self._tier.step.catalog = ObjectCatalog(self._fingerprint, self._layouts, pages)
             if options.load:
                 pool = MooncakePool(settings, engine.host_address(options))
                 pool.open()
@@ -95,6 +109,9 @@ class StoreScheduler:
                     self._tier, PoolFinder(pool, catalog, options.lookup_seconds), options, self._recorder
                 )
         self._saver = Saver(self._tier, self._admission.ledger, catalog, options, self._recorder)
+        if self._keyed:
+            summary = "The store's host tier has %d blocks, in memory that %d rank(s) share. Hits end every %d tokens."
+            logger.info(summary, self._tier.index.capacity, len(workers[0].sharers), self._policies[0].alignment)
         self._admission.identity.has_store |= self._keyed and bool(options.load)
         is_named = catalog is None or options.weights_id is not None
         self._admission.identity.subscribe(self._fingerprint.get("weights", ""), is_named, self._on_change)
@@ -106,7 +123,8 @@ class StoreScheduler:
         for state in self._requests.values():
             state.has_keys &= not state.scope.is_outdated
         if weights and self._fingerprint:
-            catalog = self._tier.step.catalog = ObjectCatalog(self._fingerprint | {"weights": weights}, self._layouts)
+            catalog = ObjectCatalog(self._fingerprint | {"weights": weights}, self._layouts, self._rules.page_sizes)
+            self._tier.step.catalog = catalog
             if self._fetcher:
                 self._fetcher.finder.catalog = catalog
 
@@ -134,9 +152,7 @@ class StoreScheduler:
     def _state(self, request: Request) -> StoreRequest:
         """The request's state. It is made on first use, as some of vllm-ascend's schedulers announce no request."""
         if request.request_id not in self._requests:
-            state = self._requests[request.request_id] = StoreRequest(
-                request, self._groups, self._lookahead, self._admission.loadable
-            )
+            state = self._requests[request.request_id] = StoreRequest(request, self._rules)
             state.has_keys &= self._keyed and (self._hashes_media or not request.mm_features)
         return self._requests[request.request_id]
 
@@ -150,9 +166,11 @@ class StoreScheduler:
         state = self._state(request)
         self._preempted(state)
         may_wait = not self._admission.in_flight.must_not_wait(request)
-        if may_wait and (state.saves or (state.awaited and state.awaited.filling)):
+        is_arriving = self._swap.is_arriving(request.request_id)
+        if may_wait and (state.saves or is_arriving or (state.awaited and state.awaited.filling)):
             return WAIT
-        if (tokens := self._swap.restorable(request, local_hit)) is not None:
+        tokens = None if is_arriving else self._swap.restorable(request, local_hit)
+        if tokens is not None and (may_wait or not any(each.can_resume(tokens) for each in self._snapshots)):
             state.local, state.loads_async = local_hit, may_wait
             return Match(tokens - local_hit, may_wait) if tokens > local_hit else MISS
         self._swap.release(request.request_id)
@@ -160,7 +178,7 @@ class StoreScheduler:
             return MISS
         if local_hit < state.local and state.asked_pool:  # vLLM has evicted blocks that the lookup left out.
             state.asked_pool, state.fetched_from = False, None
-        state.local, state.loads_async = local_hit, self._options.load_async
+        state.local, state.loads_async = local_hit, self.loads_async
         # A prefill engine supplies the whole prompt, so only what host memory has in full is worth taking from here.
         params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
         has_prefiller = params.get("do_remote_prefill") and not params.get("prefill_failed")
@@ -217,7 +235,7 @@ class StoreScheduler:
         if not self._options.restore:
             return False
         state = self._state(request)
-        state.stop = tokens
+        state.progress.stop = tokens
         if self._can_swap and self._swap.swap_out(state, tables, tokens):
             return True
         self._recorder.record("failures_total", label="no_swap_space")
@@ -235,27 +253,18 @@ class StoreScheduler:
             if request_id in self._requests:
                 self._preempted(self._requests[request_id])
         runs_after_load = []
-        for request_id, admitted, blocks, start, stop in compat.scheduled_requests(output):
+        for request_id, admitted, _, start, stop in compat.scheduled_requests(output):
             if (state := self._requests.get(request_id)) is None:
                 continue
+            if admitted:
+                self._start_running(state, start)
             if request_id in self._loaded:
                 self._loaded.remove(request_id)
                 runs_after_load.append(stop - start)
-            if admitted and blocks is not None:
-                # The last token had not run before, and `state.stop` may count rejected drafts.
-                recomputed = min(state.stop, state.request.num_tokens - 1) - start
-                if recomputed > 0 and state.request.num_preemptions:
-                    self._recorder.record("recomputed_tokens_total", recomputed)
-                state.tables = [list(table) for table in blocks]
-                state.start = 0
-                state.saved = [0] * len(blocks)
-                self._running.add(state)
-            elif state.tables is not None and blocks is not None:
-                for table, new in zip(state.tables, blocks, strict=True):
-                    table += new
             state.has_keys &= request_id not in self._admission.spoiled
-            state.start = max(state.start, start)
-            state.stop = stop
+            state.progress.start, state.progress.stop = start, stop
+            if self._snapshots:
+                state.progress.checkpoints = compat.state_checkpoints(output, request_id)
             # Later positions hold guesses: drafts, or a token that is not sampled yet.
             self._saver.save(state, min(stop, state.request.num_tokens))
         if self._fetcher:
@@ -268,6 +277,20 @@ class StoreScheduler:
         self._recorder.record("host_blocks", len(self._tier.index))
         return step
 
+    def _start_running(self, state: StoreRequest, start: int) -> None:
+        request = state.request
+        # The last token had not run before, and `stop` may count rejected drafts.
+        recomputed = min(state.progress.stop, request.num_tokens - 1) - start
+        if recomputed > 0 and request.num_preemptions:
+            self._recorder.record("recomputed_tokens_total", recomputed)
+        # Under bounded replay, all that follows a hit in vLLM's own prefix cache is only close to the true KV.
+        if self._replays and start and (state.local or request.request_id not in self._loaded):
+            state.has_keys = False
+        state.tables = self._admission.scheduler.live_tables(request.request_id)
+        state.progress = Progress(prefill=request.num_tokens)
+        state.saved = [0] * len(self._policies)
+        self._running.add(state)
+
     def receive(self, output: KVConnectorOutput) -> None:
         if output.kv_connector_worker_meta:
             self._tier.jobs.receive(output.kv_connector_worker_meta.jobs)
@@ -276,7 +299,7 @@ class StoreScheduler:
         """If the request was running, it has been preempted: hold what the host tier has of it for its return."""
         if state.tables is None:
             return
-        self._saver.count_unsaved(state, min(state.stop, state.request.num_tokens))
+        self._saver.count_unsaved(state, min(state.progress.stop, state.request.num_tokens))
         self._stop_running(state)
         state.local = 0
         state.asked_pool = False
@@ -295,8 +318,8 @@ class StoreScheduler:
         if (state := self._requests.get(request.request_id)) is None:
             return
         if state.tables is not None:
-            state.tables = [list(table) for table in tables]
-            tokens = min(state.stop, max(request.num_prompt_tokens, request.num_tokens - 1))
+            state.tables = self._admission.scheduler.live_tables(request.request_id)  # Empty if it was just preempted.
+            tokens = min(state.progress.stop, max(request.num_prompt_tokens, request.num_tokens - 1))
             self._saver.save(state, tokens)
             self._saver.count_unsaved(state, tokens)
         self._forget(request.request_id)

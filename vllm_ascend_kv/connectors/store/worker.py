@@ -55,20 +55,17 @@ class StoreWorker:
     ) -> None:
         self._vllm_config, self._options, self._recorder = vllm_config, options, recorder
         self._layout, self._device = cache.layout, cache.device
-        host_bytes = engine.host_bytes(vllm_config, cache.layout, options)
-        self._host = HostTier(cache.layout, cache.device, cache.regions, cache.tensors, host_bytes)
-        self._layers = sorted(self._host.parts, key=in_model_order)
+        memory = engine.host_memory(vllm_config, cache, options)
+        self._host = HostTier(cache.layout, cache.device, cache.regions, cache.tensors, memory)
+        self._layers = sorted(self._host.layers, key=in_model_order)
         self._progress = threading.Event()  # Set when a load or a pool transfer ends.
         self._pool_transfers = None
         if keyed and (settings := pool_settings(options)):
-            rank = cache.tp_rank, vllm_config.parallel_config.tensor_parallel_size
             self._pool_transfers = PoolTransfers(
                 settings,
                 engine.host_address(options),
                 cache.device,
-                cache.layout,
                 self._host,
-                rank,
                 options.fetch_seconds,
                 recorder,
                 self._progress.set,
@@ -88,23 +85,30 @@ class StoreWorker:
         self._hooked_layers: set[str] | None = None  # Those whose load hook has fired in every long step so far.
 
     def description(self) -> TierDescription:
-        """vLLM asks once every connector has registered its memory, so only now may Ascend connect to the pool."""
+        """vLLM asks once every connector of every rank has registered its memory.
+
+        Only now may Ascend connect to the pool, and is it known which ranks share the host tier.
+        """
         if self._pool_transfers and self._pool_transfers.pool.client is None:
             self._pool_transfers.pool.open()
-        return TierDescription(self._layout, self._host.capacity)
+        memory = self._host.memory
+        memory.settle()
+        return TierDescription(memory.rank, self._layout, memory.capacity, memory.ranks)
 
     def close(self) -> None:
         self._loading.close()
         self._saving.close()
+        self._host.memory.close()
         if self._pool_transfers:
             self._pool_transfers.close()
 
     def swap_out(self, step: StoreMetadata) -> None:
         """The model thread has to wait here: vLLM may have given these blocks to other requests of this step."""
         if step.swap_outs:
-            moves, step.swap_outs = step.swap_outs, []  # A runner may call this twice.
+            jobs, step.swap_outs = step.swap_outs, []  # A runner may call this twice.
             self._device.record_event().synchronize()
-            self._host.save(moves, self._layers)
+            self._host.save([move for job in jobs for move in job.moves], self._layers)
+            self._reports += [JobReport(job.job) for job in jobs]
 
     def begin_step(self, step: StoreMetadata) -> None:
         self.end_step()  # Not every runner ends every step.
@@ -191,7 +195,7 @@ class StoreWorker:
 
     def after_layer(self, name: str) -> None:
         """A repeated hook copies again, since the first may have followed only part of the batch."""
-        if self._step and self._save_moves and name in self._host.parts:
+        if self._step and self._save_moves and name in self._host.layers:
             self._save([name])
 
     def _save(self, layers: list[str]) -> None:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice, product
 from typing import TypeVar
 
 from vllm_ascend_kv.store.jobs import Cuts
@@ -140,7 +140,7 @@ class PoolFinder:
     def _find(self, keys: list[BlockKey]) -> Search[Found]:
         """Look for one cache group's blocks, first as cut into objects by this engine's pipeline stages.
 
-        If some are missing, learn how the writer of the first of them cut its layers, and look for the rest that way.
+        If some are missing, learn how their writer cut its layers, and look for the rest that way.
         """
         found: Found = {}
         tried: list[Cuts] = []
@@ -154,22 +154,27 @@ class PoolFinder:
                 if all(replies):
                     found[key] = cuts
             keys = [key for key in keys if key not in found]
-            cuts = (yield from self._writers_cuts(keys[0])) if keys else None
+            cuts = (yield from self._writers_cuts(keys)) if keys else None
         return found
 
-    def _writers_cuts(self, key: BlockKey) -> Search[Cuts | None]:
-        """How the block's writer cut its layers into objects, or None if the pool lacks the block.
+    def _writers_cuts(self, keys: list[BlockKey]) -> Search[Cuts | None]:
+        """How the writer of the first of these blocks cut its layers into objects, or None if the pool lacks it.
 
         It follows head 0 from the first layer to the last, asking for every range of layers that could come next.
+        Only some boundaries have a snapshot, so of those it asks for all, and takes the latest that exists.
         """
+        group = keys[0].group
+        pages = [key.pages[0] for key in (keys if self.catalog.groups[group].recurrent else keys[:1])]
         all_cuts = []
-        for section in self.catalog.sections[key.group]:
+        for section in self.catalog.sections[group]:
             cuts = [0]
-            while stops := range(cuts[-1] + 1, len(section.layers) + 1):
-                exists = yield [section.name(key, 0, cuts[-1], stop) for stop in stops]
+            while candidates := list(product(pages, range(cuts[-1] + 1, len(section.layers) + 1))):
+                exists = yield [section.name(page, 0, cuts[-1], stop) for page, stop in candidates]
                 if not any(exists):
                     return None
-                cuts.append(max(stop for stop, present in zip(stops, exists, strict=True) if present))
+                page, stop = list(compress(candidates, exists))[-1]
+                pages = [page]
+                cuts.append(stop)
             all_cuts.append(tuple(cuts))
         return tuple(all_cuts)
 

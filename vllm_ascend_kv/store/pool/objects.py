@@ -1,20 +1,23 @@
-"""The pool's objects. Each holds one KV head of one block, for a run of layers, whatever the writer's TP and layout."""
+"""The pool's objects. Each holds one KV head of one page, for a run of layers, whatever the writer's TP and layout.
+
+A recurrent state is cut into slices that count as heads. docs/store.md describes the format.
+"""
 
 import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
+from typing import NamedTuple
 from urllib.parse import quote
 
 import xxhash
 
-from vllm_ascend_kv.memory.layout import CacheGroup, Layer, Layout
-from vllm_ascend_kv.memory.plan import Plan, Repeat, concatenated, strided_plan
-from vllm_ascend_kv.store.host import SlotPart
+from vllm_ascend_kv.memory.layout import CacheGroup, Layout
 from vllm_ascend_kv.store.jobs import Cuts
 from vllm_ascend_kv.store.keys import BlockKey, canonical
+from vllm_ascend_kv.store.pool.pages import Sharding, StoredTensor, stored_tensors
 
 KEY_PREFIX = "ascend-kv/1/"
 CHECKSUM_BYTES = 8
@@ -30,21 +33,35 @@ def checksum(name: str, payload: memoryview) -> bytes:
     return digest.digest()
 
 
+class ObjectPlace(NamedTuple):
+    """Which of a block's objects in one section, for the layers from `first` on."""
+
+    first: int
+    page: int
+    head: int
+
+
 @dataclass(frozen=True)
 class Section:
-    """The layers of one cache group that have the same number of KV heads. Most models have just one."""
+    """The tensors of one cache group that are cut into heads alike. Most models have just one."""
 
     prefix: str
-    heads: int
+    sharding: Sharding
     layers: tuple[str, ...]
     offsets: tuple[int, ...]  # Where each layer would begin in an object of them all, and where that would end.
     cuts: tuple[int, ...]  # Where this engine's pipeline stages begin and end.
+    holders: Mapping[ObjectPlace, Sequence[int]]  # The ranks of this engine that have all of an object.
 
-    def name(self, key: BlockKey, head: int, first: int, stop: int) -> str:
-        return f"{self.prefix}{key.digest.hex()}/{head}/{first}-{stop}"
+    def name(self, page: bytes, head: int, first: int, stop: int) -> str:
+        return f"{self.prefix}{page.hex()}/{head}/{first}-{stop}"
 
     def names(self, key: BlockKey, cuts: Sequence[int]) -> Iterator[str]:
-        return (self.name(key, head, first, stop) for first, stop in pairwise(cuts) for head in range(self.heads))
+        objects = product(key.pages, pairwise(cuts), range(self.sharding.parts))
+        return (self.name(page, head, *layers) for page, layers, head in objects)
+
+    def writer(self, place: ObjectPlace, page: bytes) -> int:
+        """Of the ranks that could write an object, its key picks one."""
+        return self.holders[place][page[0] % len(self.holders[place])]
 
 
 class ObjectCatalog:
@@ -53,18 +70,20 @@ class ObjectCatalog:
     `layouts` has each rank's, in the order of the pipeline.
     """
 
-    def __init__(self, fingerprint: Mapping[str, str], layouts: Sequence[Layout]) -> None:
-        members: dict[tuple[int, int], dict[str, Layer]] = defaultdict(dict)
-        cuts: dict[tuple[int, int], set[int]] = defaultdict(lambda: {0})
-        for layout in layouts:
+    def __init__(
+        self, fingerprint: Mapping[str, str], layouts: Mapping[int, Layout], page_sizes: Sequence[int]
+    ) -> None:
+        self.page_sizes = page_sizes
+        self.groups = next(iter(layouts.values())).groups
+        members: dict[tuple[int, Sharding], _ByRank] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+        for rank, layout in layouts.items():
             for layer in sorted(layout.layers, key=lambda layer: in_model_order(layer.name)):
-                members[layer.group, total_heads(layer)].setdefault(layer.name, layer)
-            for section, layers in members.items():
-                cuts[section].add(len(layers))
-        self.sections: list[list[Section]] = [[] for _ in layouts[0].groups]
-        for (group, heads), layers in sorted(members.items()):
-            section_cuts = tuple(sorted(cuts[group, heads]))
-            self.sections[group].append(_section(fingerprint, layouts[0].groups[group], heads, layers, section_cuts))
+                for tensor in stored_tensors(layer, self.groups[layer.group], page_sizes[layer.group]):
+                    members[layer.group, tensor.sharding][rank][layer.name].append(tensor)
+        self.sections: list[list[Section]] = [[] for _ in self.groups]
+        for (group, sharding), by_rank in sorted(members.items()):
+            section = _section(fingerprint, self.groups[group], page_sizes[group], sharding, by_rank)
+            self.sections[group].append(section)
 
     def own_cuts(self, group: int) -> Cuts:
         return tuple(section.cuts for section in self.sections[group])
@@ -75,48 +94,32 @@ class ObjectCatalog:
         return [name for section, section_cuts in sections for name in section.names(key, section_cuts)]
 
 
+_ByRank = dict[int, dict[str, list[StoredTensor]]]  # A section's tensors, by rank and layer.
+
+
 def in_model_order(name: str) -> list[str]:
     """A sort key for layer names that puts layer 2 before layer 10."""
     return [part.zfill(9) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
-def total_heads(layer: Layer) -> int:
-    return layer.views[0].heads.count * layer.shards
-
-
 def _section(
-    fingerprint: Mapping[str, str], group: CacheGroup, heads: int, layers: dict[str, Layer], cuts: tuple[int, ...]
+    fingerprint: Mapping[str, str], group: CacheGroup, page_size: int, sharding: Sharding, by_rank: _ByRank
 ) -> Section:
-    shapes = {
-        name: [
-            (view.encoding, group.block_size // view.tokens * view.rows.count, view.tiles.count * view.width)
-            for view in layer.views
-        ]
-        for name, layer in layers.items()
-    }
-    identity = hashlib.sha256(canonical([fingerprint, group.block_size, group.reach, heads, list(shapes.items())]))
+    shapes: dict[str, list[tuple[str, int, int]]] = {}
+    cuts = {0}
+    holders: dict[ObjectPlace, list[int]] = defaultdict(list)
+    for rank, layers in by_rank.items():
+        for name, tensors in layers.items():
+            shapes.setdefault(name, [tensor.shape for tensor in tensors])
+        cuts.add(len(shapes))
+        first = list(shapes).index(next(iter(layers)))
+        held = (set(tensor.held) for tensors in layers.values() for tensor in tensors)
+        for page, head in set.intersection(*held):
+            holders[ObjectPlace(first, page, head)].append(rank)
+    reach = "state" if group.recurrent else group.reach
+    heads = sharding.heads if sharding.token_shards == 1 else sharding
+    identity = hashlib.sha256(canonical([fingerprint, page_size, reach, heads, list(shapes.items())]))
     sizes = (sum(rows * row_bytes for _, rows, row_bytes in tensors) for tensors in shapes.values())
     prefix = f"{model_prefix(fingerprint['weights'])}{identity.hexdigest()[:24]}/"
-    return Section(prefix, heads, tuple(layers), tuple(accumulate(sizes, initial=0)), cuts)
-
-
-def packing(section: Section, first: int, stop: int, parts: Mapping[str, Sequence[SlotPart]], head: int) -> list[Plan]:
-    """The plans that copy one head from a slot at address 0 to the object of layers `first` to `stop` at address 0.
-
-    `head` counts from this rank's first. Layers that are not in `parts` are left out.
-    """
-    alike: dict[tuple[int, tuple[Repeat, ...]], list[Plan]] = defaultdict(list)
-    for position in range(first, stop):
-        target = section.offsets[position] - section.offsets[first]
-        for part in parts.get(section.layers[position], ()):
-            blocks, rows, heads, tiles = part.axes
-            row_bytes = tiles.count * part.width
-            repeats = (
-                Repeat(blocks.count, blocks.stride, rows.count * row_bytes),
-                Repeat(rows.count, rows.stride, row_bytes),
-                Repeat(tiles.count, tiles.stride, part.width),
-            )
-            plan = strided_plan(part.offset + head * heads.stride, target, part.width, repeats)
-            alike[int(plan.length[0]), plan.repeats].append(plan)
-            target += plan.nbytes
-    return [concatenated(plans).merged() for plans in alike.values()]
+    offsets = tuple(accumulate(sizes, initial=0))
+    return Section(prefix, sharding, tuple(shapes), offsets, tuple(sorted(cuts)), dict(holders))

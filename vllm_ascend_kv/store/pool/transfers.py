@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Device
-from vllm_ascend_kv.memory.layout import CACHE_LINE, Layout
+from vllm_ascend_kv.memory.layout import CACHE_LINE
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.metrics import Recorder
 from vllm_ascend_kv.options.mooncake_json import PoolSettings
@@ -25,7 +25,8 @@ from vllm_ascend_kv.store.jobs import JobReport, PoolBlock, PoolJob
 from vllm_ascend_kv.store.pool.backend import FULL, MISSING, PoolBackend
 from vllm_ascend_kv.store.pool.buffers import ObjectBuffer
 from vllm_ascend_kv.store.pool.mooncake import MooncakePool, prepare_access
-from vllm_ascend_kv.store.pool.objects import CHECKSUM_BYTES, ObjectCatalog, Section, checksum, packing
+from vllm_ascend_kv.store.pool.objects import CHECKSUM_BYTES, ObjectCatalog, ObjectPlace, checksum
+from vllm_ascend_kv.store.pool.pages import packings, stored_tensors
 from vllm_ascend_kv.threads import DaemonExecutor
 
 logger = logging.getLogger("vllm.ascend_kv")
@@ -45,14 +46,6 @@ class _PoolObject(NamedTuple):
     size: int
     slot: int
     packing: list[Plan]
-
-
-class _RankShare(NamedTuple):
-    """This rank's part in the objects of one range of layers."""
-
-    replica: int  # Which of the ranks that hold the same heads this one is.
-    replicas: int
-    packings: dict[int, list[Plan]]  # For each of its heads, counted over all ranks.
 
 
 class _JobProgress:
@@ -91,25 +84,21 @@ class PoolTransfers:
         settings: PoolSettings,
         address: str,
         device: Device,
-        layout: Layout,
         host: HostTier,
-        rank: tuple[int, int],
         fetch_seconds: float,
         recorder: Recorder,
         on_progress: Callable[[], None],
     ) -> None:
-        """`rank` is this worker's tensor-parallel rank and their number."""
         # The worker sets this from a step, since only the scheduler has every rank's layout. New weights bring another.
         self.catalog: ObjectCatalog
-        self._layers = {layer.name: layer for layer in layout.layers}
-        self._host, self._rank, self._fetch_seconds = host, rank, fetch_seconds
+        self._host, self._fetch_seconds = host, fetch_seconds
         self._recorder, self._on_progress = recorder, on_progress
         self._jobs: list[_JobProgress] = []
         self._last_progress = 0.0
         self._receiving = threading.Lock()  # Mooncake spins while it waits, so two reads at once are slower than one.
-        self._share = cache(self._share_of)
+        self._packings = cache(self._packings_of)
 
-        size = max(STAGING_BYTES, 2 * host.slot_bytes)
+        size = max(STAGING_BYTES, 2 * host.memory.slot_bytes)
         access = prepare_access(settings, device)
         buffers = [ObjectBuffer(device, size, bool(access and access.from_device)) for _ in range(1 + FETCH_THREADS)]
         self._publish_buffer = buffers[0]
@@ -133,7 +122,7 @@ class PoolTransfers:
         """Store the items that the pool lacks, once `saves` have put them in their slots."""
         backlog = sum(len(job.pending) for job in self._jobs if not job.is_fetch)
         job = _JobProgress(transfer, self.catalog, PUBLISH_SECONDS, is_fetch=False)
-        job.over = backlog > self._host.capacity // 2  # A slow pool must not tie up the whole tier.
+        job.over = backlog > self._host.memory.capacity // 2  # A slow pool must not tie up the whole tier.
         self._jobs.append(job)
         self._submit(self._publishing, job, partial(self._publish, job, saves))
 
@@ -266,27 +255,26 @@ class PoolTransfers:
         return [obj for objects in by_slot.values() for obj in objects]
 
     def _objects(self, catalog: ObjectCatalog, item: PoolBlock, writing: bool) -> Iterator[_PoolObject]:
+        """Every rank reads the objects of which it holds any part, and one rank writes each."""
+        memory, pages = self._host.memory, item.key.pages
+        if not memory.writes(item.slot):
+            return
         for index, (section, cuts) in enumerate(zip(catalog.sections[item.key.group], item.cuts, strict=True)):
             for first, stop in pairwise(cuts):
                 size = section.offsets[stop] - section.offsets[first] + CHECKSUM_BYTES
-                share = self._share(item.key.group, index, first, stop)
-                # Of the ranks that hold the same heads, all read an object, and the key picks the one that writes it.
-                if not writing or item.key.digest[0] % share.replicas == share.replica:
-                    for head, plans in share.packings.items():
-                        yield _PoolObject(section.name(item.key, head, first, stop), size, item.slot, plans)
+                for (page, head), plans in self._packings(item.key.group, index, first, stop).items():
+                    if not writing or section.writer(ObjectPlace(first, page, head), pages[page]) in memory.ranks:
+                        yield _PoolObject(section.name(pages[page], head, first, stop), size, item.slot, plans)
 
-    def _share_of(self, group: int, index: int, first: int, stop: int) -> _RankShare:
+    def _packings_of(self, group: int, index: int, first: int, stop: int) -> dict[tuple[int, int], list[Plan]]:
         """This rank's share of the layers `first` to `stop`, in the section numbered `index` of a cache group."""
-        section: Section = self.catalog.sections[group][index]
-        layer = next((self._layers[name] for name in section.layers[first:stop] if name in self._layers), None)
-        if layer is None:
-            return _RankShare(0, 1, {})
-        rank, ranks = self._rank
-        replicas, heads = ranks // layer.shards, section.heads // layer.shards
-        plans = {
-            layer.shard * heads + head: packing(section, first, stop, self._host.parts, head) for head in range(heads)
-        }
-        return _RankShare(rank % replicas, replicas, plans)
+        section, layers = self.catalog.sections[group][index], []
+        for name, offset in zip(section.layers[first:stop], section.offsets[first:stop], strict=True):
+            if layer := self._host.layers.get(name):
+                tensors = stored_tensors(layer, self.catalog.groups[group], self.catalog.page_sizes[group])
+                own = [tensor for tensor in tensors if tensor.sharding == section.sharding]
+                layers.append((offset - section.offsets[first], own))
+        return packings(layers)
 
     def _batches(self, objects: Sequence[_PoolObject]) -> Iterator[list[_PoolObject]]:
         """Group the objects, in order, into batches that fit a staging buffer. Stop at one that fits none."""

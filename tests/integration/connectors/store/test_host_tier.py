@@ -17,7 +17,8 @@ from harness.serving.pool import store_config
 from vllm_ascend_kv.connectors.engine import hashes_media
 from vllm_ascend_kv.memory.layout import CacheGroup, Unsupported
 from vllm_ascend_kv.store.host import HostTier
-from vllm_ascend_kv.store.request import StoreRequest
+from vllm_ascend_kv.store.policies import HitPolicy
+from vllm_ascend_kv.store.request import HitRules, StoreRequest
 
 pytestmark = pytest.mark.both_vllms
 
@@ -57,7 +58,7 @@ def test_s5_a_repeated_prompt_loads_its_full_blocks_but_never_the_last_token(mod
 def test_a_damaged_slot_is_seen_by_these_tests():
     with store_engine(host_config()) as engine:
         serve(engine, prompt := fresh_prompt(3 * B))
-        engine.ranks[0].connector._worker._host.memory.tensor[BLOCK_BYTES + 5] ^= 1
+        engine.ranks[0].connector._worker._host.memory._buffer.tensor[BLOCK_BYTES + 5] ^= 1
         with pytest.raises(WrongKV):
             serve(engine, prompt)
 
@@ -180,9 +181,8 @@ def test_s6_an_image_is_part_of_the_key():
     def keys(identifier):
         image = SimpleNamespace(identifier=identifier, mm_position=SimpleNamespace(offset=B + 2, length=4))
         plain = dict.fromkeys(("prompt_embeds", "resumable", "lora_request", "cache_salt"))
-        return StoreRequest(
-            SimpleNamespace(all_token_ids=[5] * 3 * B, mm_features=[image], **plain), [CacheGroup(B)], 0
-        ).keys(0)
+        request = SimpleNamespace(all_token_ids=[5] * 3 * B, mm_features=[image], **plain)
+        return StoreRequest(request, HitRules([HitPolicy(CacheGroup(B), B)], [B])).keys(0).values()
 
     assert [a == b for a, b in zip(keys("cat"), keys("dog"), strict=True)] == [True, False, False]
 
@@ -277,14 +277,6 @@ def test_random_traffic_on_tiny_caches(seed):
 def test_recurrent_state_is_refused_by_name():
     with pytest.raises(Unsupported, match="recurrent state"):
         store_engine(host_config(), layers=layers_of("full", "state"))
-
-
-def test_nz_order_is_refused_by_name():
-    def with_nz(config):
-        config.additional_config = {"enable_kv_nz": True}
-
-    with pytest.raises(Unsupported, match="enable_kv_nz"):
-        store_engine(host_config(role="consumer"), layers=layers_of("mla"), configure=with_nz)
 
 
 def test_a_tier_smaller_than_a_block_is_refused():

@@ -1,20 +1,40 @@
-"""vllm-ascend's cache layouts go through the host tier and the pool byte for byte, also between unequal TP."""
+"""vllm-ascend's cache layouts go through the host tier and the pool byte for byte, also between unequal parallelism."""
 
 from functools import partial
 
 import pytest
 
 from harness.rig.engine import run
-from harness.rig.stores import settle
+from harness.rig.stores import settle, store_scheduler
 from harness.serving.evidence import fresh_prompt
-from harness.serving.pool import PoolServers, store_config
-from tests.integration.connectors.handoff.test_ascend_layouts import MOVED
-from tests.support.ascend.layout_rig import TOKENS, assert_same_kv, engine, for_this_vllm
-from vllm_ascend_kv.memory.layout import Unsupported
+from harness.serving.pool import PoolServers
+from tests.integration.connectors.handoff import test_ascend_layouts, test_converted_layouts
+from tests.support.ascend import converted_layouts as converted
+from tests.support.ascend import layouts as ascend
+from tests.support.ascend.layout_rig import TOKENS, alike, assert_same_kv, engine, for_this_vllm, resharded
+from tests.support.ascend.layouts import N
 
-# Refused, or not shared: the pool's keys tell a fused MLA tensor from a pair.
-REFUSED = ("GDN", "enable_kv_nz", "compressed", "fused MLA from", "fused MLA to")
-QUICK = ("35 HND from NHD", "23 SFA, C8 indexer")
+pytestmark = pytest.mark.both_vllms
+
+# The pool's keys tell these writers from their readers.
+NOT_SHARED = (
+    *("fused MLA from", "fused MLA to", "interleaves of", "C8 GQA", "23 FA-quant", "35 FA-quant,"),
+    "an indexer split by TP rank, from",  # Its tokens are in another cache group.
+)
+HANDED_OFF = test_ascend_layouts.MOVED | test_converted_layouts.MOVED
+STORED = {name: sides for name, sides in HANDED_OFF.items() if not any(word in name for word in NOT_SHARED)} | {
+    "23 MLA, DCP token by token": alike(converted.sharded_mla, 2, dcp=2, interleave=1),
+    "23 GQA, DCP token by token": alike(converted.sharded_gqa, 4, dcp=2, interleave=1),
+    "23 SFA, DCP token by token": alike(converted.sharded_sfa, 2, dcp=2, interleave=1),
+    "35 an indexer split by TP rank": alike(converted.indexer_split_by_tp, 2),
+    "23 compressed": alike(partial(ascend.compressed, ratios=(2, 4))),
+    "23 compressed, overlapping on A5": alike(partial(ascend.compressed, ratios=(2, 4)), a5=True),
+    "35 compressed": resharded(partial(ascend.compressed, ratios=(2, 4)), unified=True),
+}
+QUICK = (
+    *("35 HND from NHD", "23 SFA, C8 indexer", "23 Mamba2 with one group, TP 1 to 2", "23 SFA, DCP 2 to 4"),
+    "23 MLA, DCP token by token",
+)
 
 
 @pytest.fixture(scope="module")
@@ -23,30 +43,26 @@ def pool():
         yield servers
 
 
+def alignment(rig):
+    return store_scheduler(rig)._policies[0].alignment
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in QUICK else pytest.mark.full)
-        for name in for_this_vllm(MOVED)
-        if not any(word in name for word in REFUSED)
-    ],
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.full) for name in for_this_vllm(STORED)]
 )
 def test_the_layout_is_stored_byte_for_byte(pool, name):
-    writing, reading = ({**side, "config": partial(pool.config, host_size="512MiB")} for side in MOVED[name])
-    with engine("producer", **writing) as writer, engine("consumer", **reading) as reader:
+    snapshots = 4 * N if "GDN beside" in name else N if "GDN" in name or "Mamba2" in name else 0
+    settings = {"config": partial(pool.config, host_size="256MiB"), "snapshots": snapshots}
+    writing, reading = STORED[name]
+    with engine("producer", **writing, **settings) as writer, engine("consumer", **reading, **settings) as reader:
         request = writer.submit(prompt := fresh_prompt(TOKENS + 1), max_tokens=1)
         run(writer, until=request.is_finished)
         written = writer.block_tables(request)
         settle(writer)
-        request = reader.submit(prompt)
-        run(reader, until=lambda: request.num_computed_tokens > TOKENS)
-        assert reader.metric("tokens_total", "pool") == TOKENS
-        assert_same_kv(writer, written, reader, reader.block_tables(request))
-
-
-def test_compressed_caches_are_refused_by_name():
-    with (
-        pytest.raises(Unsupported, match="DeepSeek V4"),
-        engine("both", **MOVED["23 compressed"][0], config=store_config),
-    ):
-        pass
+        hit = TOKENS - TOKENS % alignment(writer)
+        hit -= hit % alignment(reader)
+        request = reader.submit(prompt[: hit + 1])  # An engine with an NZ cache can compute no more than that.
+        run(reader, until=lambda: request.num_computed_tokens > hit)
+        assert reader.metric("tokens_total", "pool") == hit > 0
+        read = {name: table for name, table in reader.block_tables(request).items() if "ring" not in name}
+        assert_same_kv(writer, written, reader, read, hit)

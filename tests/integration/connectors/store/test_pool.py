@@ -50,10 +50,10 @@ def objects_by_block(pool, engine, prompt):
     """Serve the prompt, and return the names of each block's objects."""
     request = engine.submit(prompt, max_tokens=5)
     run(engine, until=lambda: request.num_computed_tokens)
-    keys = list(store_scheduler(engine)._state(request).keys(0))
+    keys = list(store_scheduler(engine)._state(request).keys(0).values())
     settle(engine)
     names = pool.names()
-    return [sorted(name for name in names if key.digest.hex() in name) for key in keys]
+    return [sorted(name for name in names if key.digests.hex() in name) for key in keys]
 
 
 @pytest.mark.both_vllms

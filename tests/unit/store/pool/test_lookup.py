@@ -49,7 +49,7 @@ def master(monkeypatch):
 
 @pytest.fixture
 def finder(master):
-    catalog = SimpleNamespace(own_cuts=lambda group: CUTS, names=lambda key, cuts: [key.digest.decode()])
+    catalog = SimpleNamespace(own_cuts=lambda group: CUTS, names=lambda key, cuts: [key.digests.decode()])
     yield (finder := PoolFinder(master, catalog, SECONDS))
     finder.close()
 

@@ -1,0 +1,145 @@
+"""Conversations that move between engines through the pool, for the caches that are more than plain attention."""
+
+import json
+import re
+from functools import cache, partial
+from math import lcm
+
+import pytest
+
+from harness.serving.engines import LOGPROB_TOLERANCE, assert_same_answer, complete, token_ids
+from harness.serving.evidence import eventually, handoff_config
+from harness.serving.pool import PoolServers
+from tests.ascend_e2e import test_ascend_compressed as compressed
+from tests.ascend_e2e.test_ascend_context_parallel import DCP2
+from tests.support.ascend.engines import (
+    BLOCK,
+    CACHED_STATES,
+    TOLERANCES,
+    assert_grows,
+    deployment,
+    engine,
+    fresh,
+    host_store,
+    not_on_old,
+    prompt_tokens,
+    serving,
+    together,
+)
+from tests.support.connectors.multi import multi_config
+
+pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
+
+TP2 = ("--tensor-parallel-size", 2)
+LONG = ("--max-model-len", 2048)
+ANSWER = {"max_tokens": 8}
+MAMBA2 = not_on_old("it cannot decode Mamba2")
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with PoolServers("1GB") as servers:
+        yield servers
+
+
+@cache
+def reference(model):
+    return engine(model, None, "--no-enable-prefix-caching", *LONG).wait()
+
+
+def drafts(count, **settings):
+    return "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": count, **settings})
+
+
+def hit_step(*engines):
+    return lcm(*(int(re.search(r"Hits end every (\d+) tokens", server.log())[1]) for server in engines))
+
+
+def has_published(server):
+    saved = partial(server.metric, "ascend_kv_saved_tokens_total")
+    return saved(path="pool") == saved(path="host") > 0
+
+
+def converse(engines, lone, turns=3, unchecked=None):
+    """The engines answer in turn. Each answer crosses a boundary, and the next engine computes only what follows it."""
+    history, step = [], hit_step(*engines)
+    for turn in range(turns):
+        server, prompt = engines[turn % len(engines)], history + fresh((turn + 1) * step - 3 - len(history))
+        computed = partial(prompt_tokens, server, "local_compute")
+        pooled = partial(server.metric, "ascend_kv_tokens_total", path="pool")
+        before = computed(), pooled()
+        answer = complete(server.url, prompt, **ANSWER)
+        if server is not unchecked:
+            tolerance = TOLERANCES.get(server.model_name, LOGPROB_TOLERANCE)
+            assert_same_answer(answer, complete(lone.url, prompt, **ANSWER), tolerance)
+        assert_grows(computed, before[0], step - 3)
+        assert (pooled() > before[1]) == (turn > 0)
+        eventually(partial(has_published, server))
+        history = prompt + token_ids(answer)
+
+
+@pytest.mark.parametrize(
+    ("model", "first", "second"),
+    [
+        pytest.param("gdn-wide", (*CACHED_STATES, *TP2), CACHED_STATES, id="gdn-tp-2-and-1"),
+        pytest.param("gdn-wide", (*CACHED_STATES, *drafts(1)), (*CACHED_STATES, *drafts(3)), id="gdn-drafts-1-and-3"),
+        pytest.param("mamba2-one-group", (*CACHED_STATES, *TP2), CACHED_STATES, id="mamba2-tp-2-and-1", marks=MAMBA2),
+        pytest.param("mla", DCP2["flags"], TP2, id="mla-dcp-and-a-shared-tier"),
+    ],
+)
+def test_a_conversation_moves_between_engines(pool, model, first, second):
+    config = pool.config(save_decode_cache=True)
+    with serving(engine(model, config, *LONG, *first), engine(model, config, *LONG, *second)) as engines:
+        converse(engines, reference(model))
+
+
+@not_on_old("it cannot be made to accept drafts")
+def test_a_snapshot_is_right_where_accepted_drafts_cross_a_boundary(pool):
+    """The first engine accepts every draft, so its own tokens are not the model's. Its state must still be theirs."""
+    config = pool.config(save_decode_cache=True)
+    accepting = drafts(3, rejection_sample_method="synthetic", synthetic_acceptance_rates=[1, 1, 1])
+    starting = (engine("gdn-wide", config, *LONG, *CACHED_STATES, *flags) for flags in (accepting, drafts(3)))
+    with serving(*starting) as engines:
+        converse(engines, reference("gdn-wide"), turns=2, unchecked=engines[0])
+        assert engines[0].metric("vllm:spec_decode_num_accepted_tokens_total") >= 3
+
+
+@pytest.mark.parametrize("model", ["v4", pytest.param("v4.1", marks=compressed.NO_V41)])
+def test_deepseek_v4_moves_between_engines(pool, model):
+    def storing(folder, *flags, **settings):
+        config = pool.config(save_decode_cache=True, host_size="512MiB")
+        return engine(folder, config, "--no-enable-prefix-caching", *flags, **settings)
+
+    with serving(compressed.start(storing, model), compressed.start(storing, model)) as (writer, reader):
+        prompt = fresh((step := hit_step(writer)) - 3)
+        prompt += token_ids(complete(writer.url, prompt, **ANSWER)) + fresh(30)
+        eventually(partial(has_published, writer))
+        # The second prompt ends with the boundary, so its hit ends within a compressed row.
+        for turn in (prompt, prompt[:step])[: 2 if model == "v4" else 1]:
+            expected = complete(compressed.lone(model).url, turn, **ANSWER)
+            assert_same_answer(complete(reader.url, turn, **ANSWER), expected)
+        assert_grows(partial(reader.metric, "ascend_kv_tokens_total", path="pool"), 0, step)
+        assert prompt_tokens(reader, "local_compute") <= len(prompt) - step + 1
+
+
+def test_p_reuses_what_an_nz_decoder_has_decoded(pool):
+    on_d = multi_config(handoff_config("consumer"), pool.config("consumer", save_decode_cache=True))
+    p = engine("mla", multi_config(handoff_config("producer"), pool.config()))
+    with deployment(p, engine("mla", on_d, additional={"enable_kv_nz": True})) as (url, p, d):
+        prompt = fresh(2 * BLOCK - 3)
+        prompt += token_ids(complete(url, prompt, **ANSWER)) + fresh(30)
+        eventually(partial(has_published, d))
+        expected = complete(reference("mla").url, prompt, **ANSWER)
+        assert_same_answer(complete(url, prompt, **ANSWER), expected, TOLERANCES["mla"])
+        assert_grows(partial(p.metric, "ascend_kv_tokens_total", path="pool"), 0, BLOCK)
+
+
+def test_a_preempted_hybrid_request_resumes_from_a_snapshot():
+    flags = (*CACHED_STATES, *LONG, "--max-model-len", 1100, "--num-gpu-blocks-override", 10)
+    with engine("gdn-wide", host_store(), *flags) as server:
+        prompts, fields = [fresh(2 * hit_step(server) - 4) for _ in range(2)], {"max_tokens": 24}
+        answers = together(server.url, prompts, **fields)
+        for answer, expected in zip(answers, together(reference("gdn-wide").url, prompts, **fields), strict=True):
+            assert_same_answer(answer, expected)
+        eventually(partial(server.metric, "ascend_kv_restored_tokens_total"))
+        assert server.metric("vllm:num_preemptions_total")
