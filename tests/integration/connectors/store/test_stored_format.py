@@ -1,7 +1,11 @@
-"""format_1*.json hold objects as the first release wrote them. Later releases must read them; never rewrite them."""
+"""format_1*.json hold objects as the release that brought their kind wrote them.
+
+Later releases must read them; never rewrite them.
+"""
 
 import base64
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +18,8 @@ from harness.rig.fake_model import layers_of
 from harness.rig.stores import serve, store_engine
 from harness.serving.pool import PoolServers
 from tests.support.models.adapters import write_adapter
+from tests.support.store import frozen_kinds
+from vllm_ascend_kv.connectors import layers
 from vllm_ascend_kv.connectors.identity import fingerprint
 
 PROMPT = list(range(1000, 1033))
@@ -69,6 +75,24 @@ def test_media_under_the_first_releases_keys_still_hit_and_new_ones_only_with_th
         assert (pooled(old, "cat"), pooled(new, "cat"), pooled(new, "dog")) == (0, 48, 16)
         with engine(pool, mean="0.5") as alike, engine(pool, mean="0.4") as other:
             assert (pooled(alike, "dog"), pooled(other, "dog")) == (48, 16)
+
+
+@pytest.mark.both_vllms
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        ("format_1_states.json", partial(frozen_kinds.hybrid, tp=1, block_size=32)),
+        ("format_1_states.json", partial(frozen_kinds.hybrid, tp=2, block_size=16, drafts=2)),
+        ("format_1_token_shards.json", partial(frozen_kinds.token_by_token, tp=4)),
+    ],
+)
+def test_snapshots_pages_and_token_shards_still_hit(monkeypatch, name, engine):
+    monkeypatch.setattr(layers, "_kernel_variant", lambda: "of fixture")
+    with PoolServers("16MB") as pool, engine(pool.config(weights_id="fixture")) as reader:
+        client = pool.client()
+        for key, value in stored_objects(name).items():
+            assert client.put(key, value) == 0
+        assert serve(reader, PROMPT) == (0, 32)
 
 
 def test_an_object_ends_with_the_documented_checksum():
