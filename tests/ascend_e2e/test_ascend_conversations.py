@@ -2,12 +2,13 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from math import lcm
 
 import pytest
 
-from harness.serving.engines import LOGPROB_TOLERANCE, assert_same_answer, complete, token_ids
+from harness.serving.engines import LOGPROB_TOLERANCE, assert_same_answer, complete, post, token_ids
 from harness.serving.evidence import eventually, handoff_config
 from harness.serving.pool import PoolServers
 from tests.ascend_e2e import test_ascend_compressed as compressed
@@ -24,7 +25,6 @@ from tests.support.ascend.engines import (
     not_on_old,
     prompt_tokens,
     serving,
-    together,
 )
 from tests.support.connectors.multi import multi_config
 
@@ -32,7 +32,7 @@ pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 
 TP2 = ("--tensor-parallel-size", 2)
 LONG = ("--max-model-len", 2048)
-ANSWER = {"max_tokens": 8}
+ANSWER = {"max_tokens": 12}
 MAMBA2 = not_on_old("it cannot decode Mamba2")
 
 
@@ -108,7 +108,8 @@ def test_a_snapshot_is_right_where_accepted_drafts_cross_a_boundary(pool):
 def test_deepseek_v4_moves_between_engines(pool, model):
     def storing(folder, *flags, **settings):
         config = pool.config(save_decode_cache=True, host_size="512MiB")
-        return engine(folder, config, "--no-enable-prefix-caching", *flags, **settings)
+        exact = ["--no-swa-bounded-replay"] * (model == "v4.1")
+        return engine(folder, config, "--no-enable-prefix-caching", *exact, *flags, **settings)
 
     with serving(compressed.start(storing, model), compressed.start(storing, model)) as (writer, reader):
         prompt = fresh((step := hit_step(writer)) - 3)
@@ -135,11 +136,12 @@ def test_p_reuses_what_an_nz_decoder_has_decoded(pool):
 
 
 def test_a_preempted_hybrid_request_resumes_from_a_snapshot():
-    flags = (*CACHED_STATES, *LONG, "--max-model-len", 1100, "--num-gpu-blocks-override", 10)
-    with engine("gdn-wide", host_store(), *flags) as server:
-        prompts, fields = [fresh(2 * hit_step(server) - 4) for _ in range(2)], {"max_tokens": 24}
-        answers = together(server.url, prompts, **fields)
-        for answer, expected in zip(answers, together(reference("gdn-wide").url, prompts, **fields), strict=True):
-            assert_same_answer(answer, expected)
-        eventually(partial(server.metric, "ascend_kv_restored_tokens_total"))
-        assert server.metric("vllm:num_preemptions_total")
+    """A reset of vLLM's prefix cache preempts the request, and leaves it only the store."""
+    with engine("gdn-wide", host_store(), *CACHED_STATES, env={"VLLM_SERVER_DEV_MODE": 1}) as server:
+        prompt, fields = fresh((step := hit_step(server)) + 5), {"max_tokens": 40}
+        with ThreadPoolExecutor() as threads:
+            answer = threads.submit(complete, server.url, prompt, **fields)
+            eventually(lambda: server.metric("vllm:generation_tokens_total") > 2, 120)
+            post(f"{server.url}/reset_prefix_cache?reset_running_requests=true", {})
+        assert_same_answer(answer.result(), complete(reference("gdn-wide").url, prompt, **fields))
+        assert_grows(partial(server.metric, "ascend_kv_restored_tokens_total"), 0, step)

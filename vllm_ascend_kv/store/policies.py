@@ -14,6 +14,7 @@ class Progress:
     start: int = 0  # Its latest step computes from `start` to `stop`. With drafts, both may count rejected ones.
     stop: int = 0
     prefill: int = 0  # Its length when it was admitted.
+    has_ended: bool = False
     checkpoints: list[int] = field(default_factory=list)  # Where vLLM says that this step leaves a state behind.
 
 
@@ -37,11 +38,7 @@ class HitPolicy:
     def needed(self, local: int, tokens: int, length: int) -> range:
         """What takes a request from the `local` tokens that vLLM's own prefix cache has, to `tokens`."""
         blocks = self.group.needed_blocks(tokens)
-        return range(max(blocks.start, self.first_wanted(local)), blocks.stop)
-
-    def first_wanted(self, local: int) -> int:
-        """The first block that any hit beyond `local` could need."""
-        return local // self.group.block_size
+        return range(max(blocks.start, local // self.group.block_size), blocks.stop)
 
     def useful(self, blocks: range) -> Sequence[int]:
         """Those of the blocks that some hit could need. Only they get keys."""
@@ -56,9 +53,6 @@ class Window(HitPolicy):
     """A sliding window, or the state of DeepSeek V4's compressor: a hit needs the blocks just before it."""
 
     is_chain = False
-
-    def first_wanted(self, local: int) -> int:
-        return self.group.needed_blocks(local).start if self.group.replayed else super().first_wanted(local)
 
     def useful(self, blocks: range) -> Sequence[int]:
         period = self.alignment // self.group.block_size
@@ -96,6 +90,7 @@ class Snapshot(HitPolicy):
     """
 
     has_drafts: bool = False
+    is_pipelined: bool = False
 
     is_chain = False
 
@@ -107,8 +102,10 @@ class Snapshot(HitPolicy):
         ends = {progress.start, progress.stop}
         if self.has_drafts:
             ends = {end for end in ends if end <= progress.prefill}
-            # When accepted tokens cross a boundary, the model runner copies the state there into the block.
-            if (crossed := (length - 1) // size * size) > progress.prefill:
+            # When accepted tokens cross a boundary, the model runner copies the state there into the block. Only the
+            # request's next step is sure to follow that copy, and on earlier pipeline stages not even that.
+            crossed = (length - 1) // size * size
+            if crossed > progress.prefill and not (progress.has_ended or self.is_pipelined):
                 ends.add(crossed)
         ends.update(end for end in progress.checkpoints if end < progress.prefill)
         return sorted(end // size - 1 for end in ends if end % size == 0 and end // size - 1 in blocks)

@@ -111,7 +111,7 @@ class StoreRequest:
     def wanted(self) -> Iterator[list[BlockKey]]:
         """For each group, the blocks that some hit beyond the local one could need."""
         for index, policy in enumerate(self.rules.policies):
-            first = policy.first_wanted(self.local)
+            first = self.local // policy.group.block_size
             yield [key for position, key in self.keys(index).items() if position >= first]
 
     def needed(self, tokens: int) -> Iterator[tuple[int, BlockKey]]:

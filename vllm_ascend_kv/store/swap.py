@@ -93,7 +93,7 @@ class SwapSpace:
             (number, position)
             for number, group in enumerate(self._tier.groups)
             for position in group.needed_blocks(tokens)
-            if position >= local_hit // group.block_size
+            if group.replayed or position >= local_hit // group.block_size
         ]
 
     def release(self, request_id: str) -> None:

@@ -41,7 +41,7 @@ class Engine:
         self.ids = {}  # The latest request with each id.
         pick = runtime.random.choice
         config = handoff_config(role, pick(["AscendKVLayerwiseConnector", "AscendKVPullConnector"]), policy, **OPTIONS)
-        if "state" not in kinds and runtime.chance(0.5):
+        if has_store := runtime.chance(0.5):
             options = pick([{}, {}, {"load_async": False}, {"use_layerwise": True}])
             store = store_config(
                 "consumer" if role == "consumer" else "both", host_size=pick(["2KiB", "64KiB"]), **options
@@ -54,7 +54,7 @@ class Engine:
         }
         settings = {
             "async_scheduling": pick([False, True]),
-            "prefix_caching": pick([False, True]),
+            "prefix_caching": pick([False, True]) or (has_store and "state" in kinds),
             "max_batched_tokens": pick([32, 64, 256]),
             "max_num_seqs": pick([2, 4, 16]),
             "num_blocks": len(set(kinds)) * ((LONGEST_PROMPT + LONGEST_ANSWER) // BLOCK + 3) + pick([0, 3, 12]),

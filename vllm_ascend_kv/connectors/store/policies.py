@@ -26,7 +26,8 @@ def hit_policies(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> lis
         if ring:
             return Ring(group, alignment)
         if group.recurrent:
-            return Snapshot(group, alignment, has_drafts=vllm_config.speculative_config is not None)
+            is_pipelined = vllm_config.parallel_config.pipeline_parallel_size > 1
+            return Snapshot(group, alignment, vllm_config.speculative_config is not None, is_pipelined)
         if group.reach is None:
             return HitPolicy(group, alignment)
         return (Tail if compat.is_a(manager, "DFlash") else Window)(group, alignment)
@@ -53,6 +54,8 @@ def _why_not_reusable(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -
     for policy, described in zip(
         hit_policies(vllm_config, kv_cache_config), kv_cache_config.kv_cache_groups, strict=True
     ):
+        if policy.group.replayed:
+            return "--no-swa-bounded-replay, since under it a prefill leaves most of some layers' windows unwritten"
         if isinstance(policy, Snapshot) and not compat.keeps_boundary_states(described):
             return "--enable-prefix-caching for recurrent state, which vLLM otherwise keeps only for the latest token"
         if (

@@ -70,7 +70,6 @@ class StoreScheduler:
         self._options, self._recorder = options, recorder
         self._policies, self._keyed = hit_policies(vllm_config, kv_cache_config), keyed
         self._snapshots = [policy for policy in self._policies if isinstance(policy, Snapshot)]
-        self._replays = any(group.replayed for group in admission.groups)
         # At a boundary, the model runner copies the state to the next block before a load within the step could land.
         self.loads_async = options.load_async or bool(self._snapshots)
         # With drafts, the accepted state lies in one of several scratch blocks, and only the model runner knows which.
@@ -283,9 +282,6 @@ class StoreScheduler:
         recomputed = min(state.progress.stop, request.num_tokens - 1) - start
         if recomputed > 0 and request.num_preemptions:
             self._recorder.record("recomputed_tokens_total", recomputed)
-        # Under bounded replay, all that follows a hit in vLLM's own prefix cache is only close to the true KV.
-        if self._replays and start and (state.local or request.request_id not in self._loaded):
-            state.has_keys = False
         state.tables = self._admission.scheduler.live_tables(request.request_id)
         state.progress = Progress(prefill=request.num_tokens)
         state.saved = [0] * len(self._policies)
@@ -319,6 +315,7 @@ class StoreScheduler:
             return
         if state.tables is not None:
             state.tables = self._admission.scheduler.live_tables(request.request_id)  # Empty if it was just preempted.
+            state.progress.has_ended = True
             tokens = min(state.progress.stop, max(request.num_prompt_tokens, request.num_tokens - 1))
             self._saver.save(state, tokens)
             self._saver.count_unsaved(state, tokens)

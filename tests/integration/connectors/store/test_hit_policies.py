@@ -14,7 +14,8 @@ from harness.serving.evidence import fresh_prompt, handoff_config
 from harness.serving.pool import PoolServers, store_config
 from tests.integration.connectors.handoff.test_drafts_and_windows import DRAFT, TARGET, with_draft
 from tests.support.connectors.multi import multi_config
-from vllm_ascend_kv.store.policies import HitPolicy, Snapshot
+from vllm_ascend_kv.memory.layout import CacheGroup, Unsupported
+from vllm_ascend_kv.store.policies import HitPolicy, Progress, Snapshot
 
 pytestmark = pytest.mark.both_vllms
 only_on_035 = pytest.mark.skipif(IS_OLD_VLLM, reason="vLLM 0.23 has no such cache")
@@ -121,6 +122,14 @@ def test_with_drafts_only_a_prefill_and_accepted_tokens_make_snapshots():
         assert serve_uncached(engine, [*prompt, *request.output_token_ids, 7, 8]) == (2 * B, 0)
 
 
+def test_a_boundary_that_drafts_crossed_counts_only_once_the_runner_has_surely_copied_its_state():
+    def saved(has_ended=False, is_pipelined=False):
+        policy = Snapshot(CacheGroup(B, recurrent=True), B, has_drafts=True, is_pipelined=is_pipelined)
+        return policy.savable(range(3), Progress(3 * B + 1, 3 * B + 4, B + 5, has_ended), 3 * B + 2)
+
+    assert (saved(), saved(has_ended=True), saved(is_pipelined=True)) == ([2], [], [])
+
+
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_random_conversations_on_tiny_caches(async_scheduling):
     chance, layers = random.Random(1), layers_of("state", "full", "window")
@@ -178,12 +187,7 @@ def test_dflash_needs_its_window_only_at_the_end_of_the_prompt():
 
 
 @only_on_035
-def test_a_replayed_window_is_loaded_whole_and_what_follows_a_replay_is_not_saved():
+def test_bounded_replay_is_refused_with_the_flag_that_ends_it():
     manager = managers.SlidingWindowManager.config(sliding_window=32, bounded_replay=True)
-    with RigEngine(HOST, layers=(*TARGET, FakeLayer("model.layers.4.swa", "tail", manager=manager))) as engine:
-        serve(engine, prompt := fresh_prompt(6 * B + 3))
-        assert serve_uncached(engine, prompt[: 5 * B + 1]) == (5 * B, 0)
-        assert serve(engine, prompt) == (B, 0)  # The window begins within vLLM's own hit.
-        saved = engine.metric("saved_tokens_total", "host")
-        assert serve(engine, prompt + fresh_prompt(3 * B)) == (0, 0)
-        assert engine.metric("saved_tokens_total", "host") == saved
+    with pytest.raises(Unsupported, match="the store needs --no-swa-bounded-replay"):
+        RigEngine(HOST, layers=(*TARGET, FakeLayer("model.layers.4.swa", "tail", manager=manager)))

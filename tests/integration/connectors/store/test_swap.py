@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness.rig.engine import RequestStatus, RigEngine, drafting, expected_output, run
-from harness.rig.fake_model import WrongKV, allocator, layers_of
+from harness.rig.engine import IS_OLD_VLLM, RequestStatus, RigEngine, drafting, expected_output, managers, run
+from harness.rig.fake_model import FakeLayer, WrongKV, allocator, layers_of
 from harness.rig.handoffs import prefill_first
 from harness.serving.evidence import fresh_prompt as fresh
 from harness.serving.evidence import handoff_config as config
@@ -77,6 +77,11 @@ UNCACHED_HYBRID = {**HYBRID, "prefix_caching": False}
         pytest.param({"both": {"layers": layers_of("window", window=60)}, "num_blocks": 12}, id="window"),
         pytest.param({"both": UNCACHED_HYBRID, "num_blocks": 24}, id="hybrid"),
         pytest.param({"both": HYBRID, "prefix_caching": True, "num_blocks": 24}, id="aligned"),
+        pytest.param({"both": {"layers": layers_of("mla")}, "tp": 2}, id="a shared tier"),
+        pytest.param(
+            {"kv_config": multi_config(HANDOFF, STORE), "both": HYBRID, "prefix_caching": True, "num_blocks": 24},
+            id="aligned, beside a store",
+        ),
         pytest.param({"kv_config": multi_config(HANDOFF, STORE), "async_scheduling": True}, id="beside a store"),
         pytest.param({"kv_config": multi_config(STORE, HANDOFF), "also": moe}, id="behind a store"),
         pytest.param(
@@ -96,6 +101,16 @@ def test_a_victim_resumes_without_a_prefill(settings):
         assert [d.computed_tokens[request.request_id] for request in requests] == [ANSWER] * 3
         (tier,) = tiers(d)
         assert (d.used_blocks, tier.index.num_held, d.metric("recomputed_tokens_total")) == (0, 0, 0)
+
+
+@pytest.mark.skipif(IS_OLD_VLLM, reason="vLLM 0.23 has no bounded replay")
+def test_a_replayed_window_returns_whole_after_a_local_hit():
+    manager = managers.SlidingWindowManager.config(sliding_window=60, bounded_replay=True)
+    layers = (*layers_of("full"), FakeLayer("model.layers.1.swa", "window", window=60, manager=manager))
+    with crowded(both={"layers": layers}, prefix_caching=True, num_blocks=28) as (d, requests):
+        run(d)
+        assert_whole(requests)
+        assert d.metric("restored_tokens_total") and not d.metric("recomputed_tokens_total")
 
 
 def test_a_skipped_copy_is_noticed(monkeypatch):
