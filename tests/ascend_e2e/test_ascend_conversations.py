@@ -137,11 +137,15 @@ def test_p_reuses_what_an_nz_decoder_has_decoded(pool):
 
 def test_a_preempted_hybrid_request_resumes_from_a_snapshot():
     """A reset of vLLM's prefix cache preempts the request, and leaves it only the store."""
-    with engine("gdn-wide", host_store(), *CACHED_STATES, env={"VLLM_SERVER_DEV_MODE": 1}) as server:
+    flags = (*CACHED_STATES, "--no-async-scheduling")  # A step in flight would keep blocks from the reset.
+    with engine("gdn-wide", host_store(), *flags, env={"VLLM_SERVER_DEV_MODE": 1}) as server:
         prompt, fields = fresh((step := hit_step(server)) + 5), {"max_tokens": 40}
         with ThreadPoolExecutor() as threads:
             answer = threads.submit(complete, server.url, prompt, **fields)
-            eventually(lambda: server.metric("vllm:generation_tokens_total") > 2, 120)
+            eventually(
+                lambda: server.metric("ascend_kv_saved_tokens_total") and server.metric("vllm:generation_tokens_total"),
+                120,
+            )
             post(f"{server.url}/reset_prefix_cache?reset_running_requests=true", {})
         assert_same_answer(answer.result(), complete(reference("gdn-wide").url, prompt, **fields))
         assert_grows(partial(server.metric, "ascend_kv_restored_tokens_total"), 0, step)
