@@ -57,12 +57,14 @@ def scores(answer):
     return answer["choices"][0]["logprobs"]["token_logprobs"]
 
 
-def assert_hands_off(model, url, p, d):
+def assert_hands_off(model, url, p, d, reference=None):
     singly, batch = [*map(fresh, SINGLY)], [*map(fresh, BATCH)]
     counters = partial(loaded_tokens, d), partial(prompt_tokens, d, "external_kv_transfer")
     before = [counter() for counter in counters]
     answers = [complete(url, prompt, **SHORT) for prompt in singly] + together(url, batch, **SHORT)
-    for answer, expected in zip(answers, together(lone(model).url, singly + batch, **SHORT), strict=True):
+    for answer, expected in zip(
+        answers, together((reference or lone(model)).url, singly + batch, **SHORT), strict=True
+    ):
         assert_same_answer(answer, expected)
     for counter, first in zip(counters, before, strict=True):
         assert_grows(counter, first, sum(length - 1 for length in SINGLY + BATCH))
@@ -109,6 +111,18 @@ def test_v4_with_a_draft_and_the_recompute_scheduler():
     engines = start(prefiller, "v4", *MTP), start(decoder, "v4", *MTP, additional=RECOMPUTE_SCHEDULER)
     with deployment(*engines) as deployed:
         assert_hands_off("v4", *deployed)
+
+
+def test_v4_from_two_stages_to_one():
+    with deployment(start(prefiller, "v4", "--pipeline-parallel-size", 2), start(decoder, "v4")) as deployed:
+        assert_hands_off("v4", *deployed)
+
+
+def test_v4_with_tp():
+    """In bfloat16, TP changes even a lone engine's answer, so all three engines have the same."""
+    tp = "--tensor-parallel-size", 2
+    with deployment(start(prefiller, "v4", *tp), start(decoder, "v4", *tp)) as deployed, start(alone, "v4", *tp) as one:
+        assert_hands_off("v4", *deployed, reference=one)
 
 
 def test_v4_into_full_graphs():
