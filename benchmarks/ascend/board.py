@@ -4,7 +4,7 @@ import ctypes
 import multiprocessing
 import os
 
-from benchmarks.ascend.costs import LINKS
+from benchmarks.ascend.costs import ALL_LINKS
 
 FORK = multiprocessing.get_context("fork")
 FIRST_PORT = 15000
@@ -34,10 +34,10 @@ class Board:
 
     @property
     def link(self):
-        return LINKS[self.state.link]
+        return ALL_LINKS[self.state.link]
 
     def begin(self, link):
-        self.state.link = LINKS.index(link)
+        self.state.link = ALL_LINKS.index(link)
         self.state.bytes = self.state.runs = self.state.busy_seconds = 0
 
     def carry(self, lengths, now):

@@ -97,6 +97,7 @@ class Load:
     tokens: int = TOKENS
     pace: float = 0.0  # Seconds from one layer to the next.
     moves_bytes: bool = False
+    has_pattern: bool = False  # For a store: the bytes are known values and are compared. Otherwise they are zero.
 
     @property
     def cache(self) -> str:

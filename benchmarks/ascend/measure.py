@@ -38,7 +38,7 @@ def median(runs):
     return Run(*map(statistics.median, zip(*map(dataclasses.astuple, runs), strict=True)))
 
 
-def _cause(error):
+def cause_of(error):
     """A traceback's last line, without the advice that Pydantic adds."""
     lines = [line for line in str(error).strip().splitlines() if "For further information" not in line]
     return lines[-1].partition(" [type=")[0].strip()
@@ -71,7 +71,7 @@ class Entrant:
                         cell.errors[name] = self._over_limit
                         too_slow.add((cell.link, cell.load.fragmented))
                     else:
-                        cell.errors[name] = broken = _cause(error)
+                        cell.errors[name] = broken = cause_of(error)
 
     @property
     def _over_limit(self):

@@ -48,22 +48,28 @@ def row(cell):
     }
 
 
-def _number(value, digits=1):
+def number(value, digits=1):
     return "-" if value is None else f"{value:,.{digits if value < 100 else 0}f}"
 
 
 def _pair(row, name, digits=1):
-    return " / ".join(_number(row[f"{side}_{name}"], digits) for side in ("ours", "peer"))
+    return " / ".join(number(row[f"{side}_{name}"], digits) for side in ("ours", "peer"))
+
+
+def table(headings, lines, key, rows):
+    """In Markdown, followed by the `key` and the errors of the `rows`."""
+    lines = headings, ["---"] * len(headings), *lines
+    errors = (f"- {name}, {row['case']}: {error}" for row in rows for name, error in row["errors"].items())
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", key, *dict.fromkeys(errors)])
 
 
 def markdown(rows):
-    lines = [_HEADINGS, ["---"] * len(_HEADINGS)]
+    lines = []
     for row in rows:
         modes = ", ".join(dict.fromkeys(filter(None, (row["peer"], row["peer_exposed"])))) or "-"
         cell = row["case"], row["link"], row["cache"], str(row["requests"])
-        times = _number(row["wire_ms"]), _pair(row, "ms"), modes, _pair(row, "exposed_ms")
+        times = number(row["wire_ms"]), _pair(row, "ms"), modes, _pair(row, "exposed_ms")
         usage = _pair(row, "host_cpu_ms"), _pair(row, "model_thread_ms"), _pair(row, "device_tasks", 0)
         lines.append((*cell, *times, *usage))
-    errors = (f"- {name}, {row['case']}: {error}" for row in rows for name, error in row["errors"].items())
     key = "Each pair is ours / vllm-ascend's best. Of two modes, the second has the least exposed time."
-    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", key, *dict.fromkeys(errors)])
+    return table(_HEADINGS, lines, key, rows)

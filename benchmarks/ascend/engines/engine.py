@@ -25,9 +25,9 @@ class _Ranks(Executor):
 
     lingers = False
 
-    def __init__(self, config, rendezvous, board):
+    def __init__(self, config, make_rank, rendezvous, board):
         self._ranks = [
-            Remote(lambda _, rank=rank: Rank(config, rank, rendezvous, board))
+            Remote(lambda _, rank=rank: make_rank(config, rank, rendezvous, board))
             for rank in range(config.parallel_config.world_size)
         ]
         super().__init__(config)
@@ -64,6 +64,9 @@ class _Ranks(Executor):
 class Engine:
     """Lives in a `Remote`."""
 
+    RANK = Rank
+    _block_hasher = None  # Only a store reads vLLM's block hashes.
+
     def __init__(self, model, case, ranks, kv_config, rendezvous, board, send):
         is_prefill = kv_config["kv_role"] == "kv_producer"
         config = EngineArgs(
@@ -83,7 +86,7 @@ class Engine:
             additional_config={"enable_cpu_binding": False},  # It needs npu-smi.
             kv_transfer_config=KVTransferConfig(**kv_config),
         ).create_engine_config()
-        self._core = EngineCore(config, partial(_Ranks, rendezvous=rendezvous, board=board), False)
+        self._core = EngineCore(config, partial(_Ranks, make_rank=self.RANK, rendezvous=rendezvous, board=board), False)
         self._ranks, self._send = self._core.model_executor, send
         self._random = random.Random(kv_config["kv_role"])
 
@@ -122,6 +125,8 @@ class Engine:
     def _add(self, name, params):
         sampling = SamplingParams(max_tokens=1, ignore_eos=True, extra_args={"kv_transfer_params": params})
         # vLLM ends each id with eight characters of its own, which connectors cut off.
-        request = Request(f"{name}-{self._random.getrandbits(32):08x}", self._prompts[name], sampling, None)
+        request_id = f"{name}-{self._random.getrandbits(32):08x}"
+        request = Request(request_id, self._prompts[name], sampling, None, block_hasher=self._block_hasher)
+        self._added_at = time.monotonic()
         self._core.add_request(request)
         return request

@@ -108,11 +108,7 @@ class Rank:
     def step(self, output, lingers):
         """In the order of vLLM's model runner. With `lingers` the scheduler has nothing to do until a load ends."""
         self._timed(self._before_forward, output)
-        if output.scheduled_new_reqs and self._is_prefill:
-            self._prefill(output)
-        elif self._load.moves_bytes:
-            for request in output.scheduled_new_reqs:
-                pattern.check(self._places(), request)
+        self._forward(output)
         self._timed(self._after_forward, output)
         if self._is_prefill:
             streams.default.synchronize()  # Sampling waits for the last layer.
@@ -134,6 +130,13 @@ class Rank:
         self._connector.bind_connector_metadata(output.kv_connector_metadata)
         if output.has_sync_kv_loads:
             self._connector.start_load_kv(None)
+
+    def _forward(self, output):
+        if output.scheduled_new_reqs and self._is_prefill:
+            self._prefill(output)
+        elif self._load.moves_bytes:
+            for request in output.scheduled_new_reqs:
+                pattern.check(self._places(), request)
 
     def _after_forward(self, output):
         self._connector.finish_forward()

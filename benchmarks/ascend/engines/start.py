@@ -5,7 +5,7 @@ import importlib
 import logging
 import os
 
-from benchmarks.ascend.vendor import transfer_engine
+from benchmarks.ascend.vendor import store, transfer_engine
 from benchmarks.ascend.vendor.device import device
 from harness import emulated_npu
 
@@ -30,6 +30,7 @@ def prepare(board):
         logging.Logger.isEnabledFor = lambda _, level: level >= logging.ERROR  # vllm-ascend resets any level.
     device()
     transfer_engine.install(board)
+    store.install(board)
     gc.disable()
     importlib.import_module("torch").npu.get_device_name = lambda *_: board.link.chip
     importlib.import_module("benchmarks.ascend.vendor.streams").install()

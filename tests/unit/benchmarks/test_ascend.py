@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -12,10 +13,11 @@ from benchmarks.ascend import measure, report
 from benchmarks.ascend.board import Board
 from benchmarks.ascend.cases import CASES, Load
 from benchmarks.ascend.contenders import OURS, PEERS
-from benchmarks.ascend.costs import LINKS, RUN_BYTES
+from benchmarks.ascend.costs import HOST_BYTES_PER_SECOND, LINKS, RUN_BYTES
 from benchmarks.ascend.deployment import Run
 from benchmarks.ascend.engines import pattern
 from benchmarks.ascend.engines.process import Failed, Remote, TooSlow
+from benchmarks.ascend.hits import measure as hits
 
 NEW, OLD, _ = LINKS
 
@@ -163,3 +165,32 @@ def test_our_converting_routes_pass_the_check():
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert result.returncode == 0, result.stderr
     assert [row["ours_ms"] >= 0.99 * row["wire_ms"] for row in json.loads(result.stdout)] == [True] * 3
+
+
+def test_a_hit_is_held_against_the_faster_peer_and_a_failed_store_has_no_figure():
+    def runs(**tiers):
+        return {tier: dataclasses.asdict(run_of(ms)) for tier, ms in tiers.items()}
+
+    row = {"case": "c", "link": "l", "wire_ms": 1, "errors": {}}
+    peers = {"store": runs(pool=30), "store-async": runs(pool=25)}
+    both = row | {"runs": peers | {"ours": runs(pool=40, host=20)}}
+    table = hits.markdown([both, row | {"runs": peers, "errors": {"ours": "wrong bytes"}}])
+    assert "| 40.0 / 25.0 | store-async | 20.0 |" in table
+    assert "| - / 25.0 | store-async | - |" in table
+    assert "- ours, c: wrong bytes" in table
+
+
+@pytest.mark.full
+@pytest.mark.emulated
+def test_hits_bring_the_right_bytes_and_are_charged_for_them():
+    cells = "--case qwen3-32b-tp4 --link a2-roce-comm a3-fabric"
+    command = [sys.executable, "-m", "benchmarks.ascend.hits", *f"{cells} --layers 2 --repeats 1 --json".split()]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
+    assert result.returncode == 0, result.stderr
+    for row in json.loads(result.stdout):
+        assert (sorted(row["runs"]), row["errors"]) == (["ours", "store", "store-async"], {})
+        for tiers in row["runs"].values():
+            assert tiers["pool"]["ms"] >= tiers["pool"]["link_ms"] >= 0.99 * row["wire_ms"]
+        host = row["runs"]["ours"]["host"]
+        assert host["link_runs"] == 0
+        assert host["ms"] >= 1000 * 8192 * 2 * 1024 / HOST_BYTES_PER_SECOND
