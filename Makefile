@@ -8,7 +8,7 @@ OLD_MOONCAKE := mooncake-transfer-engine-non-cuda==0.3.11.post1
 HAS_OLD_MOONCAKE := $(filter x86_64,$(shell uname -m))
 OLD_MOONCAKE_FOLDER := .venv/mooncake-0.3.11
 MOONCAKE_TESTS := -k "mooncake or test_pool or stored_format" \
-	tests/unit/store/pool/test_mooncake.py tests/integration/cli/test_pool.py tests/integration/transport \
+	tests/unit/store/pool/test_mooncake.py $(wildcard tests/integration/cli/test_pool*.py) tests/integration/transport \
 	tests/integration/connectors/store/test_pool.py tests/integration/connectors/store/test_stored_format.py
 TEST_TOOLS := hypothesis pytest pytest-timeout
 DEV_TOOLS := $(TEST_TOOLS) import-linter matplotlib mypy ruff vllm-router==0.1.17
@@ -43,7 +43,7 @@ test-quick: setup
 test: lint
 	$(call run_tests,not full and not npu)
 
-test-full: lint
+test-full: lint .venv/.etcd
 	$(call run_tests,not npu)
 
 libraries:
@@ -67,6 +67,11 @@ $(BIN)/uv:
 
 .venv/.old-mooncake: Makefile | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --no-deps --python $(BIN)/python --target $(OLD_MOONCAKE_FOLDER) $(OLD_MOONCAKE)
+	@touch $@
+
+# Only slow tests use etcd.
+.venv/.etcd: scripts/install_etcd.sh | $(BIN)/uv
+	sh scripts/install_etcd.sh $(abspath .venv/etcd)
 	@touch $@
 
 .venv/.built: .venv/.vllm setup.py $(wildcard csrc/*)

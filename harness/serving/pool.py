@@ -4,15 +4,41 @@ import importlib.util
 import os
 import signal
 import subprocess
+import sys
 import urllib.request
 from pathlib import Path
 
 from harness.serving.engines import free_port
-from harness.serving.processes import wait_until
+from harness.serving.processes import Command, wait_until
+from vllm_ascend_kv.store.pool.served_names import NOTE_PREFIX
 
 
 def store_config(role="both", connector="AscendKVStoreConnector", **options):
     return {"kv_connector": connector, "kv_role": f"kv_{role}", "kv_connector_extra_config": options}
+
+
+def patient_config(master, role="both", **options):
+    """Its deadlines are long, so that a busy machine causes no miss."""
+    patient = {"lookup_seconds": 20, "fetch_seconds": 20, "host_size": "64MiB"}
+    return store_config(role, **{"master": master, **patient, **options})
+
+
+class PoolCommand(Command):
+    """`ascend-kv pool` on loopback. A `with` block begins once it is ready."""
+
+    def __init__(self, *flags, env=None):
+        port, self.metrics_port = free_port(), free_port()
+        self.address = f"127.0.0.1:{port}"
+        flags = ("--port", port, "--metrics-port", self.metrics_port, *flags)
+        super().__init__(sys.executable, "-m", "vllm_ascend_kv.cli", "pool", *map(str, flags), env=env)
+
+    def __enter__(self):
+        try:
+            self.wait_for_output("The pool is ready")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
 
 
 class PoolServers:
@@ -23,16 +49,14 @@ class PoolServers:
 
     def __init__(self, size="256MB", master_flags=(), started=True):
         self._size, self._master_flags = size, master_flags
-        self._port, self._metrics_port = free_port(), free_port()
+        self._port, self.metrics_port = free_port(), free_port()
         self.address = f"127.0.0.1:{self._port}"
         self.master = self.owner = None
         if started:
             self.start()
 
     def config(self, role="both", **options):
-        """Its deadlines are long, so that a busy machine causes no miss."""
-        patient = {"lookup_seconds": 20, "fetch_seconds": 20, "host_size": "64MiB"}
-        return store_config(role, **{"master": self.address, **patient, **options})
+        return patient_config(self.address, role, **options)
 
     def start(self):
         self.start_master()
@@ -43,7 +67,7 @@ class PoolServers:
             "mooncake_master",
             *("--rpc_address=127.0.0.1", f"--rpc_port={self._port}", "--rpc_thread_num=2"),
             "--undefok=metrics_host",  # Mooncake has that flag from 0.3.13.
-            *("--metrics_host=127.0.0.1", f"--metrics_port={self._metrics_port}", *self._master_flags),
+            *("--metrics_host=127.0.0.1", f"--metrics_port={self.metrics_port}", *self._master_flags),
         )
         wait_until(lambda: self._read("metrics"))
 
@@ -60,11 +84,12 @@ class PoolServers:
         return self._read("get_all_segments").split()
 
     def names(self):
-        return self._read("get_all_keys").split()
+        """The keys, except for the notes of served names."""
+        return [name for name in self._read("get_all_keys").split() if not name.startswith(NOTE_PREFIX)]
 
     def _read(self, route):
         try:
-            with urllib.request.urlopen(f"http://127.0.0.1:{self._metrics_port}/{route}", timeout=30) as response:
+            with urllib.request.urlopen(f"http://127.0.0.1:{self.metrics_port}/{route}", timeout=30) as response:
                 return response.read().decode()
         except OSError:
             return ""

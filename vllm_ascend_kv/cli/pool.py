@@ -7,33 +7,28 @@ import ipaddress
 import os
 import socket
 import time
-import urllib.request
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import unquote
 
 import typer
 
 from vllm_ascend_kv import cpu_platform
+from vllm_ascend_kv.cli.pool_contents import DEFAULT_PORT, METRICS_PORT_KEY, MOONCAKE_METRICS_PORT, clear, usage
 from vllm_ascend_kv.launch.supervisor import LaunchError, Service, Supervisor
-from vllm_ascend_kv.options.mooncake_json import PoolSettings, split_master
+from vllm_ascend_kv.options.mooncake_json import ETCD, PoolSettings, etcd_members, split_master
 from vllm_ascend_kv.options.parsing import Size
 
 if TYPE_CHECKING:
     from vllm_ascend_kv.memory.device import Device
     from vllm_ascend_kv.store.pool.mooncake import MooncakePool
 
-DEFAULT_PORT = 50051
-DEFAULT_MASTER = f"127.0.0.1:{DEFAULT_PORT}"
-MOONCAKE_METRICS_PORT = 9003
 LEASE_MS = 10_000  # How long a lookup keeps an object from eviction. Before 0.3.12, Mooncake's default is half of it.
-# `pool` tells `pool usage` the master's metrics port through the size of an object under this key. Unlike an object's
-# content, its size can be read without a transport.
-METRICS_PORT_KEY = "ascend-kv/metrics-port"
+ELECTION_SECONDS = 60  # How long masters in high-availability mode may take to have a leader.
+SMALLEST_SSD = 16 << 20
 
 app = typer.Typer()
-Master = Annotated[str, typer.Option(metavar="HOST:PORT", help="The pool's master.")]
+app.command()(usage)
+app.command()(clear)
 
 
 @app.callback(invoke_without_command=True)
@@ -45,7 +40,10 @@ def pool(
     metrics_port: Annotated[
         int | None,
         typer.Option(
-            min=1, max=65535, help="The master's HTTP port.", show_default="a free one; on Ascend, 9003 if free"
+            min=1,
+            max=65535,
+            help="The master's HTTP port.",
+            show_default="any; on Ascend or with --etcd, 9003 if free",
         ),
     ] = None,
     join: Annotated[
@@ -53,6 +51,14 @@ def pool(
     ] = None,
     device: Annotated[
         int | None, typer.Option(min=0, help="On Ascend, the NPU through which to lend. Without it, none is used.")
+    ] = None,
+    ssd: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Keep what this memory evicts on disk, in this folder.")
+    ] = None,
+    ssd_size: Annotated[str | None, typer.Option(help="The most that --ssd may hold. It needs this.")] = None,
+    etcd: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT[;...]", help="Run one of several masters, which elect a leader in this etcd."),
     ] = None,
 ) -> None:
     """Run a Mooncake Store that engines share: a master and, on a CPU or with --device, a memory segment."""
@@ -63,29 +69,33 @@ def pool(
 
     try:
         with Supervisor() as supervisor, contextlib.ExitStack() as stack:
-            settings = PoolSettings(join or join_address(host, port), global_segment_size=Size.parse(size))
-            master = settings.master_server_address
+            if join and etcd:
+                raise LaunchError(f"--etcd runs a master, and --join none. To lend only, pass --join {ETCD}HOST:PORT")
+            master = ETCD + etcd.removeprefix(ETCD) if etcd else join or join_address(host, port)
+            settings = _settings(master, size, ssd, ssd_size)
             _check_addresses(host, master)
             is_size_given = getattr(context.get_parameter_source("size"), "name", "") != "DEFAULT"
-            lender = _lending_device(device, must_lend=bool(join or (is_size_given and settings.global_segment_size)))
+            must_lend = bool(join or ssd or (is_size_given and settings.global_segment_size))
+            lender = _lending_device(device, must_lend)
             segment = MooncakePool(settings, host, lender) if lender else None
-            is_cpu = lender is not None and lender.kind == "cpu"
+            # Only a segment on a CPU can tell `usage` of the port, and only for a lone master.
+            can_note = lender is not None and lender.kind == "cpu" and not etcd
             if not join:
-                # Only a segment on a CPU tells `usage` of the port, so elsewhere it is best where `usage` looks.
-                if not metrics_port and not is_cpu and not _why_not_free(host, MOONCAKE_METRICS_PORT):
+                if not metrics_port and not can_note and not _why_not_free(host, MOONCAKE_METRICS_PORT):
                     metrics_port = MOONCAKE_METRICS_PORT
                 metrics_port = metrics_port or supervisor.reserve_port()
-                _start_master(supervisor, host, port, metrics_port)
+                _start_master(supervisor, host, port, metrics_port, etcd_members(master))
+            if etcd:
+                _await_leader(supervisor, master)
             if segment:
-                stack.callback(segment.close)  # While the master still runs, so that it forgets these keys at once.
-                if not segment.connect():
-                    raise LaunchError(f"cannot lend {size} to a master at {master}")
+                _lend(segment, stack, f"cannot lend {size} to a master at {master}")
             if not join and metrics_port and metrics_port != MOONCAKE_METRICS_PORT:
-                can_note = is_cpu and settings.global_segment_size
+                can_note = can_note and bool(settings.global_segment_size)
                 if not segment or not can_note or segment.put_pinned(METRICS_PORT_KEY, bytes(metrics_port)):
                     typer.echo(f"`ascend-kv pool usage` will need --metrics-port {metrics_port}.")
             if segment:
-                typer.echo(f'The pool is ready, with {size} here. Give engines "master": "{master}"')
+                lent = f"{size} and {ssd_size} of disk" if ssd else size
+                typer.echo(f'The pool is ready, with {lent} here. Give engines "master": "{master}"')
             else:
                 options = f'"master": "{master}", "segment_size": "1GiB"'
                 typer.echo(f"The pool is ready, with no memory here: the workers lend it. Give engines {options}")
@@ -96,6 +106,36 @@ def pool(
         return
     except (LaunchError, OSError, RuntimeError, ValueError) as error:
         raise SystemExit(f"Error: {error}") from None
+
+
+def _settings(master: str, size: str, ssd: Path | None, ssd_size: str | None) -> PoolSettings:
+    memory = Size.parse(size)
+    if ssd is None and ssd_size is None:
+        return PoolSettings(master, global_segment_size=memory)
+    if ssd is None or ssd_size is None:
+        raise LaunchError("--ssd FOLDER and --ssd-size SIZE need each other")
+    if not memory:
+        raise LaunchError("--ssd keeps what this command's memory evicts, so --size cannot be 0")
+    if (quota := Size.parse(ssd_size)) < SMALLEST_SSD:
+        raise LaunchError(f"--ssd-size must be at least {SMALLEST_SSD >> 20}MiB, not {ssd_size}")
+    folder = str(ssd / "ascend-kv")  # Of our own, since `_lend` empties it.
+    return PoolSettings(
+        master, global_segment_size=memory, enable_ssd_offload=True, ssd_offload_path=folder, ssd_offload_size=quota
+    )
+
+
+def _lend(segment: "MooncakePool", stack: contextlib.ExitStack, failure: str) -> None:
+    """Lend until `stack` closes.
+
+    The disk starts empty: `clear` does not erase it, so an earlier run's files would bring cleared entries back.
+    """
+    if segment.ssd_folder:
+        segment.ssd_folder.empty()
+        stack.callback(segment.ssd_folder.empty)
+        failure += ". For --ssd, a master of your own needs --enable_offload=true"
+    stack.callback(segment.close)  # While the master still runs, so that it forgets these keys at once.
+    if not segment.connect():
+        raise LaunchError(failure)
 
 
 def _lending_device(index: int | None, must_lend: bool) -> "Device | None":
@@ -117,8 +157,8 @@ def _lending_device(index: int | None, must_lend: bool) -> "Device | None":
         return Device()
     if must_lend:
         raise LaunchError(
-            "on Ascend, memory is lent through an NPU: pass --device N. Or run only a master, without --size and "
-            "--join, and let the workers lend with the option 'segment_size'"
+            "on Ascend, memory is lent through an NPU: pass --device N. Or run only a master, without --size, "
+            "--ssd and --join, and let the workers lend with the option 'segment_size'"
         )
     return None
 
@@ -130,7 +170,7 @@ def _check_addresses(host: str, master: str) -> None:
         except OSError as error:
             raise LaunchError(f"cannot resolve {name!r}: {error}") from None
 
-    ours, theirs = resolved(host), resolved(split_master(master)[0])
+    ours, theirs = resolved(host), resolved(split_master((etcd_members(master) or [master])[0])[0])
     if ours.is_unspecified or (ours.is_loopback and not theirs.is_loopback):
         raise LaunchError(f"other hosts cannot reach {host}: pass this host's own address as --host")
 
@@ -144,7 +184,9 @@ def _why_not_free(host: str, port: int) -> str:
     return ""
 
 
-def _start_master(supervisor: Supervisor, host: str, port: int, metrics_port: int) -> None:
+def _start_master(supervisor: Supervisor, host: str, port: int, metrics_port: int, etcd: list[str]) -> None:
+    from vllm_ascend_kv.store.pool.master import cluster_id
+
     if reason := _why_not_free(host, port):  # The readiness check would mistake the port's owner for our master.
         raise LaunchError(f"cannot listen on port {port} of {host}: {reason}")
     package = importlib.util.find_spec("mooncake")
@@ -157,74 +199,26 @@ def _start_master(supervisor: Supervisor, host: str, port: int, metrics_port: in
         "metrics_host": host,
         "metrics_port": metrics_port,
         "default_kv_lease_ttl": LEASE_MS,
+        "enable_offload": "true",  # It has no effect until a lender brings a disk.
     }
+    if etcd:
+        flags |= {"enable_ha": "true", "etcd_endpoints": ";".join(etcd), "cluster_id": cluster_id()}
     command = [program, *(f"--{name}={value}" for name, value in flags.items())]
-    supervisor.start(Service("mooncake_master", command, port, host, health_route=None))
+    # A standby listens only on its HTTP port.
+    supervisor.start(Service("mooncake_master", command, metrics_port if etcd else port, host, health_route=None))
     supervisor.wait_until_ready()
 
 
-@app.command()
-def usage(
-    master: Master = DEFAULT_MASTER,
-    metrics_port: Annotated[
-        int | None, typer.Option(help="The master's HTTP port.", show_default="the one of `ascend-kv pool`, or 9003")
-    ] = None,
-) -> None:
-    """Show how full each segment is, and how many objects each model has."""
-    from prometheus_client.parser import text_string_to_metric_families
+def _await_leader(supervisor: Supervisor, master: str) -> None:
+    from vllm_ascend_kv.store.pool.master import live_master
 
-    from vllm_ascend_kv.store.pool.objects import KEY_PREFIX
-
-    client = _connected(master).client
-    noted_port = client.get_size(METRICS_PORT_KEY) if client.is_exist(METRICS_PORT_KEY) == 1 else MOONCAKE_METRICS_PORT
-    url = f"http://{master.rpartition(':')[0]}:{metrics_port or noted_port}"
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        metrics = opener.open(f"{url}/metrics", timeout=30).read().decode()
-        keys = opener.open(f"{url}/get_all_keys", timeout=30).read().decode()
-    except OSError as error:
-        raise SystemExit(f"Error: cannot read {url}: {error}. Pass the master's --metrics-port.") from None
-    lines = "\n".join(line for line in metrics.splitlines() if line.startswith("segment_"))
-    mebibytes = {
-        (sample.name, sample.labels["segment"]): sample.value / 2**20
-        for family in text_string_to_metric_families(lines)
-        for sample in family.samples
-    }
-    for (name, segment), capacity in mebibytes.items():
-        if name == "segment_total_capacity_bytes" and capacity:
-            used = mebibytes.get(("segment_allocated_bytes", segment), 0)
-            typer.echo(f"segment {segment}: {used:.1f} of {capacity:.1f} MiB used")
-    ours = (key.removeprefix(KEY_PREFIX) for key in keys.splitlines() if key.startswith(KEY_PREFIX))
-    for model, objects in Counter(key.partition("/")[0] for key in ours).most_common():
-        typer.echo(f"model {unquote(model)}: {objects} objects")
-
-
-@app.command()
-def clear(
-    model: Annotated[str, typer.Argument(help="A checkpoint's folder, or a model's id as `usage` shows it.")],
-    master: Master = DEFAULT_MASTER,
-) -> None:
-    """Remove one model's entries. Engines keep what they have in host memory."""
-    from vllm_ascend_kv.identity.weights import weights_identity
-    from vllm_ascend_kv.store.pool.objects import model_prefix
-
-    try:
-        weights_id = weights_identity(Path(model)) if model and os.path.exists(model) else model
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"Error: cannot identify the weights in {model}: {error}") from None
-    pattern = "^" + model_prefix(weights_id).replace(".", r"\.") + ".*"  # No other character in it is special.
-    if (removed := _connected(master).client.remove_by_regex(pattern, True)) < 0:
-        raise SystemExit(f"Error: the master refused (status {removed})")
-    typer.echo(f"Removed {removed} objects of model {weights_id}.")
-
-
-def _connected(master: str) -> "MooncakePool":
-    from vllm_ascend_kv.store.pool.mooncake import MooncakePool
-
-    try:
-        connection = MooncakePool(PoolSettings(master), "127.0.0.1")
-        if connection.connect():
-            return connection
-    except (RuntimeError, ValueError) as error:
-        raise SystemExit(f"Error: {error}") from None
-    raise SystemExit(f"Error: no master answers at {master}")
+    deadline = time.monotonic() + ELECTION_SECONDS
+    while True:
+        try:
+            live_master(master)
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise LaunchError(f"no master leads at {master}: {error}") from None
+        supervisor.raise_if_any_exited()
+        time.sleep(0.2)

@@ -3,7 +3,6 @@
 import difflib
 import json
 import logging
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
@@ -14,8 +13,9 @@ import msgspec
 from vllm_ascend_kv.doctor.findings import Finding, Severity
 from vllm_ascend_kv.options import names
 from vllm_ascend_kv.options.connectors import HandoffOptions, StoreOptions, handoff_options, store_options, takes_over
-from vllm_ascend_kv.options.mooncake_json import PoolSettings, pool_settings, split_master
+from vllm_ascend_kv.options.mooncake_json import PoolSettings, pool_settings
 from vllm_ascend_kv.options.parsing import OptionError, logger
+from vllm_ascend_kv.store.pool.master import live_master
 
 TOPIC = "configuration"
 ROLES = ("kv_producer", "kv_consumer", "kv_both")
@@ -129,9 +129,9 @@ class Configuration:
 
     def _check_master(self, address: str) -> None:
         try:
-            socket.create_connection(split_master(address), timeout=3).close()
+            leader = live_master(address)
         except OSError as error:
             summary = f"The pool's master at {address} does not answer, so every pool lookup would miss: {error}"
             self._add("warning", summary, "Start mooncake_master there, or correct its address.")
         else:
-            self._add("ok", f"The pool's master at {address} accepts connections.")
+            self._add("ok", f"The pool's master at {leader} accepts connections.")

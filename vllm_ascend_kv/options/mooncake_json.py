@@ -14,6 +14,7 @@ from vllm_ascend_kv.options.connectors import StoreOptions
 from vllm_ascend_kv.options.parsing import OptionError, Size, convert, field_types, log_once, near_miss, parse_fields
 
 PEER_TO_PEER = "P2PHANDSHAKE"
+ETCD = "etcd://"  # Begins the address of masters in high-availability mode, which elect their leader there.
 _OTHER_SPELLINGS = {"enable_offload": "enable_ssd_offload", "master_server_addr": "master_server_address"}
 _WITHOUT_EFFECT = (
     *("local_hostname", "use_ascend_direct", "prefer_alloc_in_same_node", "device_name_per_gpu", "alloc_in_same_node"),
@@ -35,6 +36,7 @@ class PoolSettings(msgspec.Struct, frozen=True):
     enable_ssd_offload: bool = False
     ssd_offload_path: str = ""
     tenant_id: str = "default"
+    ssd_offload_size: Size = Size(0)  # Ours alone. Zero leaves the quota to Mooncake's variables.
 
 
 class _JsonObject(NamedTuple):
@@ -48,6 +50,21 @@ def split_master(address: str) -> tuple[str, int]:
     if not match or not 0 < int(match[2]) < 65536:
         raise OptionError(f"the pool's master must be given as HOST:PORT, not {address!r}")
     return match[1].strip("[]"), int(match[2])
+
+
+def etcd_members(address: str) -> list[str]:
+    """Each HOST:PORT of an `etcd://` address, or none for a lone master's. Raises OptionError if it is neither."""
+    members = address.removeprefix(ETCD).split(";") if address.startswith(ETCD) else []
+    try:
+        for each in members or [address]:
+            split_master(each)
+    except OptionError:
+        if "://" not in address:
+            raise
+        raise OptionError(
+            f"masters in high-availability mode must be given as {ETCD}HOST:PORT;HOST:PORT, not {address!r}"
+        ) from None
+    return members
 
 
 def pool_settings(options: StoreOptions) -> PoolSettings | None:
@@ -66,7 +83,7 @@ def pool_settings(options: StoreOptions) -> PoolSettings | None:
         values["global_segment_size"] = convert("MOONCAKE_GLOBAL_SEGMENT_SIZE", size, Size)
     if not values.get("master_server_address"):
         raise OptionError(f"{path} has no 'master_server_address'; add it, or set the option 'master'")
-    split_master(values["master_server_address"])
+    etcd_members(values["master_server_address"])
     if values.get("enable_ssd_offload") and not os.path.isabs(values.get("ssd_offload_path", "")):
         raise OptionError(f"{path}: 'enable_ssd_offload' needs an absolute 'ssd_offload_path'")
     return PoolSettings(**values)
@@ -107,7 +124,7 @@ def read_file(path: Path) -> dict[str, Any]:
         raise OptionError(f"{places['protocol']}: {given['protocol']!r} is not a protocol, such as 'tcp'")
     if "master_server_address" in values:
         try:
-            split_master(values["master_server_address"])
+            etcd_members(values["master_server_address"])
         except OptionError as error:
             key = [key for key in filled if _OTHER_SPELLINGS.get(key, key) == "master_server_address"][-1]
             raise OptionError(f"{places[key]}: {error}") from None

@@ -4,22 +4,16 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from typer.testing import CliRunner
 
 from harness.serving.engines import free_port
 from harness.serving.pool import PoolServers
 from harness.serving.processes import Command, wait_until
-from vllm_ascend_kv.cli import app
+from tests.support.store.pool_command import flags_for, invoke
 from vllm_ascend_kv.cli import pool as pool_command
 from vllm_ascend_kv.launch.supervisor import Supervisor
-from vllm_ascend_kv.store.pool.mooncake import master_answers
+from vllm_ascend_kv.store.pool.master import master_answers
 
 COMMAND = (sys.executable, "-m", "vllm_ascend_kv.cli", "pool", "--size", "16MiB")
-
-
-def invoke(*arguments):
-    result = CliRunner().invoke(app, ["pool", *map(str, arguments)])
-    return result.output if result.exit_code == 0 else result.output + str(result.exception)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.full)])
@@ -65,15 +59,24 @@ def test_a_segment_joins_a_master_and_clear_spares_other_models():
         client, spared = pool.client(), ["ascend-kv/1/v1.0-big/a", "ascend-kv/1/v1x0/a", "other"]
         for name in ("ascend-kv/1/v1.0/a", *spared):
             assert client.put(name, b"value") == 0
-        assert invoke("clear", "v1.0", "--master", pool.address) == "Removed 1 objects of model v1.0.\n"
+        assert invoke("clear", "v1.0", *flags_for(pool)) == "Removed 1 objects of model v1.0.\n"
         assert sorted(pool.names()) == spared
 
 
-def test_mistakes_are_named():
+def test_mistakes_are_named(tmp_path):
     assert "'lots' is not a size" in invoke("--size", "lots")
     assert "HOST:PORT, not 'localhost'" in invoke("--join", "localhost")
     assert "pass this host's own address as --host" in invoke("--host", "0.0.0.0")
     assert "there is no NPU 0" in invoke("--device", "0")
     assert "no master answers" in invoke("usage", "--master", f"127.0.0.1:{free_port()}")
+    assert "need each other" in invoke("--ssd", tmp_path)
+    assert "need each other" in invoke("--ssd-size", "1GiB")
+    assert "at least 16MiB, not 0" in invoke("--ssd", tmp_path, "--ssd-size", "0")
+    assert "--size cannot be 0" in invoke("--ssd", tmp_path, "--ssd-size", "1GiB", "--size", "0")
+    (tmp_path / "file").touch()
+    assert "file/ascend-kv: Not a directory" in invoke("--ssd", tmp_path / "file", "--ssd-size", "1GiB")
+    assert "etcd://HOST:PORT;HOST:PORT, not 'etcd://a,b'" in invoke("--etcd", "a,b")
+    assert "To lend only" in invoke("--etcd", "127.0.0.1:1", "--join", "127.0.0.1:1")
+    assert "etcd cannot be read" in invoke("usage", "--master", f"etcd://127.0.0.1:{free_port()}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in invoke("--port", taken.getsockname()[1])

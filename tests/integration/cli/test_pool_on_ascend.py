@@ -4,11 +4,10 @@ import json
 import os
 
 import pytest
-from typer.testing import CliRunner
 
 from harness.serving.engines import free_port
 from tests.support.store.mooncake_ascend_store import ascend_host
-from vllm_ascend_kv.cli import app
+from tests.support.store.pool_command import invoke
 from vllm_ascend_kv.cli import pool as command
 
 pytestmark = pytest.mark.emulated
@@ -24,11 +23,6 @@ def ends_when_ready(monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(command, "time", type("Clock", (), {"sleep": staticmethod(interrupt)}))
-
-
-def invoke(*arguments):
-    result = CliRunner().invoke(app, ["pool", *map(str, arguments)])
-    return result.output if result.exit_code == 0 else result.output + str(result.exception)
 
 
 @pytest.mark.parametrize("flags", [(), ("--size", "0")])

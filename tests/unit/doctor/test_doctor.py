@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from harness.serving.pool import PoolServers
 from vllm_ascend_kv.cli import app
 from vllm_ascend_kv.doctor import installation, report
 from vllm_ascend_kv.doctor.configuration import Configuration
@@ -186,8 +187,11 @@ def test_the_pools_master_is_tried():
         master.bind(("127.0.0.1", 0))
         config = connector(STORE, master=f"127.0.0.1:{master.getsockname()[1]}")
         assert_one(examine(config).findings, "warning", "does not answer")
-        master.listen()
-        assert complaints(examine(config).findings) == []
+        master.listen()  # As the kernel does for a frozen master.
+        assert_one(examine(config).findings, "warning", "does not answer")
+    with PoolServers(started=False) as pool:
+        pool.start_master()
+        assert complaints(examine(connector(STORE, master=pool.address)).findings) == []
 
 
 @pytest.mark.parametrize(

@@ -112,3 +112,11 @@ def test_there_is_no_pool_unless_one_is_named():
         pool_settings(parse_options(StoreOptions, {"segment_size": "1GB"}))
     with pytest.raises(OptionError, match="'backend' cannot be 'memcache'"):
         parse_options(StoreOptions, {"backend": "memcache"})
+
+
+def test_masters_may_be_found_through_etcd(read):
+    address = "etcd://one:2379;[::1]:2379"
+    assert read(f'{{"master_server_address": "{address}"}}').master_server_address == address
+    for wrong in ("etcd://", "etcd://one", "etcd://one:1,two:2", "etcd://one:1;", "redis://one:1"):
+        with pytest.raises(OptionError, match="line 1: masters in high-availability mode must be given as etcd://HOST"):
+            read(f'{{"master_server_address": "{wrong}"}}')

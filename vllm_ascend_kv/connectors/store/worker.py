@@ -72,6 +72,7 @@ class StoreWorker:
                 options.fetch_seconds,
                 recorder,
                 self._progress.set,
+                vllm_config.model_config.served_model_name,
             )
         self._loading = DaemonExecutor("load", enter=cache.device.enter_thread)
         self._saving = DaemonExecutor("save", enter=cache.device.enter_thread)
@@ -117,6 +118,8 @@ class StoreWorker:
             JobReport(job.job, frozenset(item.slot for item in job.items)) for job in step.dropped_publishes
         ]
         if self._pool_transfers:
+            if not self._pool_transfers.pool.available:
+                self._recorder.record("pool_unavailable_steps_total")
             if step.catalog:
                 self._pool_transfers.catalog = step.catalog
             for fetch in step.fetches:

@@ -42,6 +42,9 @@ class PoolBackend(Protocol):
     def put(self, names: list[str], addresses: list[int], sizes: list[int]) -> list[int]:
         """Write objects, and return 0 for each one that is stored, or a negative status."""
 
+    def note(self, name: str) -> None:
+        """See that an object of this name exists and is not evicted. Its value has no meaning. It may fail silently."""
+
     def size(self, name: str) -> int:
         """The object's length, or a negative status."""
 

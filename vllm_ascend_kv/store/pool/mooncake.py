@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -10,34 +9,23 @@ from typing import Any
 
 from vllm_ascend_kv.memory.device import Device, Npu
 from vllm_ascend_kv.memory.plan import Region
-from vllm_ascend_kv.options.mooncake_json import PEER_TO_PEER, PoolSettings, split_master
+from vllm_ascend_kv.options.mooncake_json import ETCD, PEER_TO_PEER, PoolSettings
 from vllm_ascend_kv.options.parsing import OptionError, log_once
-from vllm_ascend_kv.store.pool import ascend
+from vllm_ascend_kv.store.pool import ascend, ssd
 from vllm_ascend_kv.store.pool.backend import FULL, MISSING
+from vllm_ascend_kv.store.pool.master import CLUSTER_VARIABLE, cluster_id, master_answers
 from vllm_ascend_kv.transport import hixl
 from vllm_ascend_kv.transport.mooncake_engine import MooncakeEngine, prepare_environment, shared_engine
 
 logger = logging.getLogger("vllm.ascend_kv")
 
 _MASTER_UNREACHABLE = {-900, -901}
-PROBE_SECONDS = 1.0
+_FILE_ERRORS = range(-1199, -1099)  # The lender cannot read the object from its disk.
 RETRY_SECONDS = 1.0
 # A full Mooncake pool refuses a put and only then evicts, so a put is tried after each of these delays.
 EVICTION_DELAYS = (0, 0.02, 0.05, 0.1)
-
-
-def master_answers(address: str) -> bool:
-    """Whether a live master is at this address.
-
-    Connecting proves nothing, since a frozen master's kernel still accepts. Only a live one hangs up after we do.
-    """
-    try:
-        with socket.create_connection(split_master(address), PROBE_SECONDS) as connection:
-            connection.shutdown(socket.SHUT_WR)
-            connection.recv(1)
-    except OSError:
-        return False
-    return True
+NOTE_BYTES = 8  # Mooncake has no empty objects.
+_PROBE_KEY = "ascend-kv/probe"  # Asked for, and never written.
 
 
 def prepare_access(settings: PoolSettings, device: Device | None) -> ascend.PoolAccess | None:
@@ -67,6 +55,8 @@ class MooncakePool:
         # Mooncake's `setup` holds the GIL, by default for 90 s if the master dies just after `master_answers`.
         os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "1")
         os.environ.setdefault("MC_RPC_TIMEOUT_MS", "3000")
+        if settings.master_server_address.startswith(ETCD):
+            os.environ[CLUSTER_VARIABLE] = cluster_id()  # In 0.3.11 the client's default is not the master's.
         try:
             from mooncake import store
         except ImportError as error:
@@ -90,9 +80,10 @@ class MooncakePool:
             self._engine.register(buffers)
         elif access and ":" in host:
             os.environ.setdefault("MC_USE_IPV6", "1")
-        if device is not None and settings.enable_ssd_offload:
-            self._ssd_folder = os.path.join(settings.ssd_offload_path, f"rank_{device.index}")
-            os.makedirs(self._ssd_folder, exist_ok=True)
+        self.ssd_folder: ssd.OffloadFolder | None = None
+        if device is not None and settings.enable_ssd_offload and settings.global_segment_size:
+            self.ssd_folder = ssd.OffloadFolder(settings.ssd_offload_path, device.index)
+            ssd.set_quotas(os.environ, settings)
         self._placement = store.ReplicateConfig()
         self._opened, self._closed = False, threading.Event()
         self._lock = threading.Lock()  # Orders `close` with whatever sets `client` or `available`.
@@ -141,7 +132,10 @@ class MooncakePool:
         """Whether the master answers and a client exists. A client rejoins a restarted master by itself."""
         if not master_answers(self._settings.master_server_address) or self._closed.is_set():
             return False
-        client = self.client or self._new_client()
+        # It follows a new leader only some seconds after the election, and until then each of its calls would stall.
+        if (client := self.client) and client.batch_is_exist([_PROBE_KEY])[0] in _MASTER_UNREACHABLE:
+            return False
+        client = client or self._new_client()
         with self._lock:
             self.client = None if self._closed.is_set() else client
             return self.client is not None
@@ -156,8 +150,8 @@ class MooncakePool:
             if self._engine:
                 name, protocol = self._engine.name, self._engine.protocol
                 extra["engine"] = self._engine.raw.get_engine()
-            if settings.enable_ssd_offload and settings.global_segment_size:
-                extra.update(enable_ssd_offload=True, ssd_offload_path=self._ssd_folder)
+            if self.ssd_folder:
+                extra.update(enable_ssd_offload=True, ssd_offload_path=str(self.ssd_folder.path))
             sizes = int(settings.global_segment_size), 0 if self._is_fabric else int(settings.local_buffer_size)
             arguments = name, settings.metadata_server, *sizes, protocol, settings.device_name
         status = client.setup(*arguments, settings.master_server_address, **extra)
@@ -198,6 +192,13 @@ class MooncakePool:
                 statuses[index] = status
         return statuses
 
+    def note(self, name: str) -> None:
+        """Its value is whatever the first buffer begins with, since an NPU can send from nowhere else."""
+        if self._call("batch_is_exist", [name]) == [0]:
+            placement = self._library.ReplicateConfig()
+            placement.with_hard_pin = True
+            self._call("batch_put_from_multi_buffers", [name], [[self._buffers[0].start]], [[NOTE_BYTES]], placement)
+
     def put_pinned(self, name: str, value: bytes) -> int:
         """Store a small object that is never evicted, from a CPU that has connected. Zero, or a negative status."""
         assert self._device and self._engine
@@ -228,6 +229,9 @@ class MooncakePool:
         statuses = getattr(client, method)(names, *arguments) if names and client else []
         if not _MASTER_UNREACHABLE.isdisjoint(statuses):
             self.suspend("its master does not answer")
+        for name, status in zip(names, statuses, strict=False):
+            if status in _FILE_ERRORS:  # The master would go on listing it, so that no engine would write it again.
+                self.remove(name)
         return statuses if len(statuses) == len(names) else [min(_MASTER_UNREACHABLE)] * len(names)
 
     def close(self) -> None:
@@ -239,5 +243,7 @@ class MooncakePool:
             self._closed.set()
             client, self.client, self.available = self.client, None, False
         del client  # Outside the lock, since ending a client takes a second.
+        if self.ssd_folder:
+            self.ssd_folder.release()
         if self._engine:
             self._engine.unregister(self._buffers)

@@ -26,6 +26,7 @@ from vllm_ascend_kv.store.pool.backend import FULL, MISSING, PoolBackend
 from vllm_ascend_kv.store.pool.buffers import ObjectBuffer
 from vllm_ascend_kv.store.pool.mooncake import MooncakePool, prepare_access
 from vllm_ascend_kv.store.pool.objects import CHECKSUM_BYTES, ObjectCatalog, Section, checksum, packing
+from vllm_ascend_kv.store.pool.served_names import note_key
 from vllm_ascend_kv.threads import DaemonExecutor
 
 logger = logging.getLogger("vllm.ascend_kv")
@@ -97,13 +98,14 @@ class PoolTransfers:
         fetch_seconds: float,
         recorder: Recorder,
         on_progress: Callable[[], None],
+        served_name: str,
     ) -> None:
         """`rank` is this worker's tensor-parallel rank and their number."""
         # The worker sets this from a step, since only the scheduler has every rank's layout. New weights bring another.
         self.catalog: ObjectCatalog
         self._layers = {layer.name: layer for layer in layout.layers}
         self._host, self._rank, self._fetch_seconds = host, rank, fetch_seconds
-        self._recorder, self._on_progress = recorder, on_progress
+        self._recorder, self._on_progress, self._served_name = recorder, on_progress, served_name
         self._jobs: list[_JobProgress] = []
         self._last_progress = 0.0
         self._receiving = threading.Lock()  # Mooncake spins while it waits, so two reads at once are slower than one.
@@ -234,6 +236,8 @@ class PoolTransfers:
         for save in saves:
             save.result()
         objects = self._plan(job, writing=True)
+        if objects:  # Each time, since the pool may have been cleared or restarted.
+            self.pool.note(note_key(objects[0].name, self._served_name))
         lacking = []
         for obj, exists in zip(objects, self.pool.exist([obj.name for obj in objects]), strict=True):
             if exists:

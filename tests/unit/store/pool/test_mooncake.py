@@ -78,3 +78,9 @@ def test_a_tenant_is_refused_by_a_mooncake_without_tenants():
             back_end.MooncakePool(settings, "127.0.0.1")
     else:
         back_end.MooncakePool(settings, "127.0.0.1").close()
+
+
+def test_a_client_that_has_not_yet_found_the_new_leader_is_not_used(setup):
+    pool, statuses = back_end.MooncakePool(SETTINGS, "127.0.0.1"), iter([-900, 0])
+    pool.client = SimpleNamespace(batch_is_exist=lambda names: [next(statuses)])
+    assert [pool.connect(), pool.connect()] == [False, True]
