@@ -107,7 +107,7 @@ def lookups():
             with store_engine(store_config(master=servers.address, host_size="1MiB"), layers=TINY) as engine:
                 scheduler = store_scheduler(engine)
                 state = scheduler._state(engine.submit(prompt))
-                finder, keys = scheduler._fetcher.finder, state.keys(0)
+                finder, keys = scheduler._fetcher.finder, list(state.keys(0).values())
                 with mock.patch.object(finder.pool, "suspend", wraps=finder.pool.suspend) as suspend:
                     began, burst = time.process_time(), [finder.start([keys]) for _ in range(count)]
                     for lookup in burst:

@@ -125,7 +125,7 @@ class StoreWorker:
             if not self._pool_transfers.pool.available:
                 self._recorder.record("pool_unavailable_steps_total")
             if step.catalog:
-                self._pool_transfers.catalog = step.catalog
+                self._pool_transfers.use(step.catalog)
             for fetch in step.fetches:
                 self._pool_transfers.fetch(fetch)
         if step.loads:

@@ -5,48 +5,38 @@ however long the pool then takes.
 """
 
 import logging
+import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
-from functools import cache, partial
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from concurrent.futures import Future, wait
+from functools import partial
 
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Device
-from vllm_ascend_kv.memory.layout import CACHE_LINE
 from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.metrics import Recorder
 from vllm_ascend_kv.options.mooncake_json import PoolSettings
 from vllm_ascend_kv.store.host import HostTier
-from vllm_ascend_kv.store.jobs import JobReport, PoolBlock, PoolJob
+from vllm_ascend_kv.store.jobs import JobReport, PoolJob
 from vllm_ascend_kv.store.pool.backend import FULL, MISSING, PoolBackend
-from vllm_ascend_kv.store.pool.buffers import ObjectBuffer
+from vllm_ascend_kv.store.pool.buffers import ObjectBuffer, PlacedObject, columns, padded
 from vllm_ascend_kv.store.pool.mooncake import MooncakePool, prepare_access
-from vllm_ascend_kv.store.pool.objects import CHECKSUM_BYTES, ObjectCatalog, ObjectPlace, checksum
-from vllm_ascend_kv.store.pool.pages import packings, stored_tensors
+from vllm_ascend_kv.store.pool.objects import CHECKSUM_BYTES, ObjectCatalog, checksum
 from vllm_ascend_kv.store.pool.served_names import note_key
+from vllm_ascend_kv.store.pool.share import PoolObject, RankShare
 from vllm_ascend_kv.threads import DaemonExecutor
 
 logger = logging.getLogger("vllm.ascend_kv")
 
 STAGING_BYTES = 33 << 20  # Each thread's buffer: 32 MiB of KV, and room for its checksums.
-FETCH_THREADS = 2  # One verifies while the other receives.
+FETCH_THREADS = 2  # One receives while the other's batch is verified.
+MAX_CHECK_THREADS = 8  # Ascend's links bring bytes several times as fast as one core copies and verifies them.
 MAX_BATCH_OBJECTS = 256
 PUBLISH_SECONDS = 10.0
 # The pause after a stalled transfer: as long as the master takes to notice that a segment's owner is gone.
 REST_SECONDS = 10.0
-
-
-class _PoolObject(NamedTuple):
-    """One object to fetch or publish, with the plans that pack it from its slot. `size` includes the checksum."""
-
-    name: str
-    size: int
-    slot: int
-    packing: list[Plan]
 
 
 class _JobProgress:
@@ -58,14 +48,15 @@ class _JobProgress:
     4. Over: no task is left, the deadline has passed, or the pool is suspended. The model thread reports the slots that
        are still pending as failed. A publish that finds too long a backlog starts here.
 
-    Tasks touch the job's slots only under `lock`, and not once it is `over`, so one that is still inside a call to the
-    pool does no harm.
+    No copy to or from the job's slots starts once it is `over`, and it is not reported while any runs. So a task that
+    is still inside a call to the pool does no harm.
     """
 
-    def __init__(self, transfer: PoolJob, catalog: ObjectCatalog, seconds: float, is_fetch: bool) -> None:
-        self.transfer, self.catalog, self.is_fetch = transfer, catalog, is_fetch
-        self.lock = threading.RLock()
+    def __init__(self, transfer: PoolJob, share: RankShare, seconds: float, is_fetch: bool) -> None:
+        self.transfer, self.share, self.is_fetch = transfer, share, is_fetch
+        self.lock = threading.Lock()
         self.over = False
+        self.copies = 0  # Under way.
         self.failing = False  # The blocks after a gap in a prefix are of no use, so no more of the job is started.
         self.started = time.monotonic()
         self.deadline = self.started + seconds
@@ -74,7 +65,7 @@ class _JobProgress:
 
 
 class PoolTransfers:
-    """Runs one worker's pool jobs, on `FETCH_THREADS` threads that fetch and one that publishes.
+    """Runs one worker's pool jobs, on `FETCH_THREADS` threads that fetch, some that verify, and one that publishes.
 
     Only the model thread calls its public methods. `on_progress` is called on those other threads, when a job's last
     task ends.
@@ -91,14 +82,11 @@ class PoolTransfers:
         on_progress: Callable[[], None],
         served_name: str,
     ) -> None:
-        # The worker sets this from a step, since only the scheduler has every rank's layout. New weights bring another.
-        self.catalog: ObjectCatalog
         self._host, self._fetch_seconds = host, fetch_seconds
         self._recorder, self._on_progress, self._served_name = recorder, on_progress, served_name
         self._jobs: list[_JobProgress] = []
         self._last_progress = 0.0
         self._receiving = threading.Lock()  # Mooncake spins while it waits, so two reads at once are slower than one.
-        self._packings = cache(self._packings_of)
 
         size = max(STAGING_BYTES, 2 * host.memory.slot_bytes)
         access = prepare_access(settings, device)
@@ -111,19 +99,25 @@ class PoolTransfers:
         self._copier = Copier(device, [host.memory.region, *(buffer.host.region for buffer in buffers)])
         self.pool: PoolBackend = MooncakePool(settings, address, device, [buffer.exposed.region for buffer in buffers])
         self._fetching = DaemonExecutor("fetch", FETCH_THREADS, device.enter_thread)
+        self._check_threads = min(MAX_CHECK_THREADS, len(os.sched_getaffinity(0)))
+        self._checking = DaemonExecutor("check", self._check_threads, device.enter_thread)
         self._publishing = DaemonExecutor("publish", 1, device.enter_thread)
 
     # The model thread's calls. None of them waits.
 
+    def use(self, catalog: ObjectCatalog) -> None:
+        """It comes with a step, since only the scheduler has every rank's layout. New weights bring another."""
+        self._share = RankShare(catalog, self._host)
+
     def fetch(self, transfer: PoolJob) -> None:
-        job = _JobProgress(transfer, self.catalog, self._fetch_seconds, is_fetch=True)
+        job = _JobProgress(transfer, self._share, self._fetch_seconds, is_fetch=True)
         self._jobs.append(job)
         self._submit(self._fetching, job, partial(self._start_fetch, job))
 
     def publish(self, transfer: PoolJob, saves: list[Future[None]]) -> None:
         """Store the items that the pool lacks, once `saves` have put them in their slots."""
         backlog = sum(len(job.pending) for job in self._jobs if not job.is_fetch)
-        job = _JobProgress(transfer, self.catalog, PUBLISH_SECONDS, is_fetch=False)
+        job = _JobProgress(transfer, self._share, PUBLISH_SECONDS, is_fetch=False)
         job.over = backlog > self._host.memory.capacity // 2  # A slow pool must not tie up the whole tier.
         self._jobs.append(job)
         self._submit(self._publishing, job, partial(self._publish, job, saves))
@@ -136,11 +130,11 @@ class PoolTransfers:
         """End and report the jobs that are over. One whose slots are being copied is left for the next call."""
         reports, now = [], time.monotonic()
         for job in list(self._jobs):
-            ends = job.over or not job.tasks or now > job.deadline or not self.pool.available
-            if ends and job.lock.acquire(blocking=False):
-                job.over = True
-                failed = frozenset(slot for slot, objects in job.pending.items() if objects)
-                job.lock.release()
+            with job.lock:
+                job.over = job.over or not job.tasks or now > job.deadline or not self.pool.available
+                has_ended = job.over and not job.copies
+            if has_ended:
+                failed = frozenset(slot for slot, objects in list(job.pending.items()) if objects)
                 self._jobs.remove(job)
                 reports.append(JobReport(job.transfer.job, failed))
                 if job.is_fetch:
@@ -155,6 +149,7 @@ class PoolTransfers:
         for job in self._jobs:
             job.over = True
         self._fetching.close()
+        self._checking.close()
         self._publishing.close()
         self.pool.close()
 
@@ -171,7 +166,7 @@ class PoolTransfers:
 
         executor.submit(run)
 
-    # The work of the fetch and publish threads.
+    # The work of the other threads.
 
     def _start_fetch(self, job: _JobProgress) -> None:
         for batch in self._batches(self._plan(job, writing=False)):
@@ -179,38 +174,59 @@ class PoolTransfers:
                 job.tasks += 1
             self._submit(self._fetching, job, partial(self._fetch, job, batch))
 
-    def _fetch(self, job: _JobProgress, batch: list[_PoolObject]) -> None:
+    def _fetch(self, job: _JobProgress, objects: list[PoolObject]) -> None:
         buffer = self._fetch_buffers.get()
         try:
+            batch = buffer.place(objects)
             with self._receiving:
-                statuses = self.pool.get(*_columns(batch, buffer))
-            buffer.collect(_extent(batch))
-            for (obj, address, data), status in zip(_placed(batch, buffer), statuses, strict=True):
-                if status == MISSING:
-                    return self._fail(job, "pool_evicted")
-                if status < 0:
-                    unread = (other for other, result in zip(batch, statuses, strict=True) if result < 0)
-                    self._remove_wrong_sizes(unread)
-                    return self._fail(job, "pool_read")
-                with job.lock:
-                    if job.over:
-                        return None
-                    slot = self._host.address(obj.slot)
-                    self._copier.copy([plan.shifted(slot, address).reversed() for plan in obj.packing])
-                # The checksum is taken after the copy, because an earlier read that failed may still be writing to this
-                # buffer.
-                if status != obj.size or checksum(obj.name, data[:-CHECKSUM_BYTES]) != data[-CHECKSUM_BYTES:]:
-                    logger.warning("Removing %s from the KV pool: its checksum is wrong", obj.name)
-                    self.pool.remove(obj.name)
-                    return self._fail(job, "pool_checksum")
-                with job.lock:
-                    job.pending[obj.slot] -= 1
-                self._last_progress = time.monotonic()
-                self._recorder.record("bytes_total", obj.size - CHECKSUM_BYTES, "pool")
+                statuses = self.pool.get(*columns(batch))
+            arrived = next((index for index, status in enumerate(statuses) if status < 0), len(batch))
+            step = max(1, -(-arrived // self._check_threads))
+            parts = (slice(first, min(first + step, arrived)) for first in range(0, arrived, step))
+            wait([self._checking.submit(partial(self._unpack, job, buffer, batch[at], statuses[at])) for at in parts])
         finally:
             self._fetch_buffers.put(buffer)
+        if arrived < len(batch):
+            if statuses[arrived] == MISSING:
+                return self._fail(job, "pool_evicted")
+            self._remove_wrong_sizes(obj for obj, status in zip(objects, statuses, strict=True) if status < 0)
+            self._fail(job, "pool_read")
 
-    def _remove_wrong_sizes(self, unread: Iterable[_PoolObject]) -> None:
+    def _unpack(self, job: _JobProgress, buffer: ObjectBuffer, batch: list[PlacedObject], sizes: list[int]) -> None:
+        """Copy fetched objects to their slots, and verify them."""
+        buffer.collect(batch)
+        for (obj, address, data, _), size in zip(batch, sizes, strict=True):
+            slot = self._host.address(obj.slot)
+            if not self._copy(job, [plan.shifted(slot, address).reversed() for plan in obj.packing]):
+                return None
+            # The checksum is taken after the copy, because an earlier read that failed may still be writing to this
+            # buffer.
+            if size != obj.size or checksum(obj.name, data[:-CHECKSUM_BYTES]) != data[-CHECKSUM_BYTES:]:
+                logger.warning("Removing %s from the KV pool: its checksum is wrong", obj.name)
+                self.pool.remove(obj.name)
+                return self._fail(job, "pool_checksum")
+            self._finish(job, obj)
+            self._recorder.record("bytes_total", obj.size - CHECKSUM_BYTES, "pool")
+
+    def _copy(self, job: _JobProgress, plans: list[Plan]) -> bool:
+        """Copy to or from the job's slots. Return False, and do nothing, if it is over."""
+        with job.lock:
+            if job.over:
+                return False
+            job.copies += 1
+        try:
+            self._copier.copy(plans)
+        finally:
+            with job.lock:
+                job.copies -= 1
+        return True
+
+    def _finish(self, job: _JobProgress, obj: PoolObject) -> None:
+        with job.lock:
+            job.pending[obj.slot] -= 1
+        self._last_progress = time.monotonic()
+
+    def _remove_wrong_sizes(self, unread: Iterable[PoolObject]) -> None:
         """Remove those of the objects whose length is wrong.
 
         Mooncake refuses to read such an object, and while it exists no engine writes a good one.
@@ -233,91 +249,40 @@ class PoolTransfers:
                 job.pending[obj.slot] -= 1
             else:
                 lacking.append(obj)
-        for batch in self._batches(lacking):
-            for obj, address, data in _placed(batch, self._publish_buffer):
-                with job.lock:
-                    if job.over:
-                        return None
-                    self._copier.copy([plan.shifted(self._host.address(obj.slot), address) for plan in obj.packing])
+        for batch in map(self._publish_buffer.place, self._batches(lacking)):
+            for obj, address, data, _ in batch:
+                if not self._copy(job, [plan.shifted(self._host.address(obj.slot), address) for plan in obj.packing]):
+                    return None
                 data[-CHECKSUM_BYTES:] = checksum(obj.name, data[:-CHECKSUM_BYTES])
-            self._publish_buffer.expose(_extent(batch))
-            for obj, status in zip(batch, self.pool.put(*_columns(batch, self._publish_buffer)), strict=True):
+            self._publish_buffer.expose(batch)
+            for (obj, *_), status in zip(batch, self.pool.put(*columns(batch)), strict=True):
                 if status:
                     return self._fail(job, "pool_full" if status == FULL else "pool_write")
-                job.pending[obj.slot] -= 1
-                self._last_progress = time.monotonic()
+                self._finish(job, obj)
                 self._recorder.record("pool_written_bytes_total", obj.size - CHECKSUM_BYTES)
 
     def _fail(self, job: _JobProgress, cause: str) -> None:
         self._recorder.record("failures_total", 1, cause)
         job.failing = True
 
-    def _plan(self, job: _JobProgress, writing: bool) -> list[_PoolObject]:
-        by_slot = {item.slot: list(self._objects(job.catalog, item, writing)) for item in job.transfer.items}
+    def _plan(self, job: _JobProgress, writing: bool) -> list[PoolObject]:
+        by_slot = {item.slot: list(job.share.objects(item, writing)) for item in job.transfer.items}
         with job.lock:
             job.pending = {slot: len(objects) for slot, objects in by_slot.items()}
         return [obj for objects in by_slot.values() for obj in objects]
 
-    def _objects(self, catalog: ObjectCatalog, item: PoolBlock, writing: bool) -> Iterator[_PoolObject]:
-        """Every rank reads the objects of which it holds any part, and one rank writes each."""
-        memory, pages = self._host.memory, item.key.pages
-        if not memory.writes(item.slot):
-            return
-        for index, (section, cuts) in enumerate(zip(catalog.sections[item.key.group], item.cuts, strict=True)):
-            for first, stop in pairwise(cuts):
-                size = section.offsets[stop] - section.offsets[first] + CHECKSUM_BYTES
-                for (page, head), plans in self._packings(item.key.group, index, first, stop).items():
-                    if not writing or section.writer(ObjectPlace(first, page, head), pages[page]) in memory.ranks:
-                        yield _PoolObject(section.name(pages[page], head, first, stop), size, item.slot, plans)
-
-    def _packings_of(self, group: int, index: int, first: int, stop: int) -> dict[tuple[int, int], list[Plan]]:
-        """This rank's share of the layers `first` to `stop`, in the section numbered `index` of a cache group."""
-        section, layers = self.catalog.sections[group][index], []
-        for name, offset in zip(section.layers[first:stop], section.offsets[first:stop], strict=True):
-            if layer := self._host.layers.get(name):
-                tensors = stored_tensors(layer, self.catalog.groups[group], self.catalog.page_sizes[group])
-                own = [tensor for tensor in tensors if tensor.sharding == section.sharding]
-                layers.append((offset - section.offsets[first], own))
-        return packings(layers)
-
-    def _batches(self, objects: Sequence[_PoolObject]) -> Iterator[list[_PoolObject]]:
+    def _batches(self, objects: Sequence[PoolObject]) -> Iterator[list[PoolObject]]:
         """Group the objects, in order, into batches that fit a staging buffer. Stop at one that fits none."""
-        batch: list[_PoolObject] = []
+        batch: list[PoolObject] = []
         room = self._staging_bytes
         for obj in objects:
-            if batch and (_padded(obj.size) > room or len(batch) == MAX_BATCH_OBJECTS):
+            if batch and (padded(obj.size) > room or len(batch) == MAX_BATCH_OBJECTS):
                 yield batch
                 batch, room = [], self._staging_bytes
             if obj.size > room:  # Only an engine with far fewer pipeline stages can have written it.
                 self._recorder.record("failures_total", 1, "pool_read")
                 return
             batch.append(obj)
-            room -= _padded(obj.size)
+            room -= padded(obj.size)
         if batch:
             yield batch
-
-
-def _padded(size: int) -> int:
-    return -(-size // CACHE_LINE) * CACHE_LINE
-
-
-def _offsets(batch: list[_PoolObject]) -> list[int]:
-    """Where each object lies in a buffer."""
-    return list(accumulate((_padded(obj.size) for obj in batch[:-1]), initial=0))
-
-
-def _extent(batch: list[_PoolObject]) -> int:
-    return _offsets(batch)[-1] + batch[-1].size
-
-
-def _placed(batch: list[_PoolObject], buffer: ObjectBuffer) -> Iterator[tuple[_PoolObject, int, memoryview]]:
-    """Each object with its address in the buffer's host memory, and a view of its bytes there."""
-    memory = buffer.host.tensor.numpy().data
-    for obj, offset in zip(batch, _offsets(batch), strict=True):
-        yield obj, buffer.host.region.start + offset, memory[offset : offset + obj.size]
-
-
-def _columns(batch: list[_PoolObject], buffer: ObjectBuffer) -> tuple[list[str], list[int], list[int]]:
-    """The names, addresses and sizes, as the back end takes them."""
-    addresses = [buffer.exposed.region.start + offset for offset in _offsets(batch)]
-    return [obj.name for obj in batch], addresses, [obj.size for obj in batch]
