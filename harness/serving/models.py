@@ -63,6 +63,8 @@ MODELS = {
         "head_dim": 128,
     },
 }
+# The KV of "gqa" behind 25 million weights, so that a prefill costs something.
+MODELS["compute_heavy"] = MODELS["gqa"] | {"hidden_size": 256, "intermediate_size": 8192}
 # Only vllm-ascend runs the rest.
 MODELS["mla-w8a8"] = MODELS["mla"]  # With int8 projections, which vllm-ascend fuses on D (MLAPO). Serve it in float16.
 MODELS["mla-mtp"] = MODELS["mla"] | {"num_nextn_predict_layers": 1, "first_k_dense_replace": 5}  # The draft too.
