@@ -85,7 +85,7 @@ class Deployment:
         self._board.begin(link.of(self._store))
         tokens, seconds, usage = self._ask("run", load, prompt)
         if tokens != load.tokens - TAIL_TOKENS:
-            raise Failed(f"the {tier} hit had {tokens} tokens of {load.tokens - TAIL_TOKENS}")
+            raise Failed(f"a {tier} hit had {tokens} tokens of {load.tokens - TAIL_TOKENS}, in {load}")
         state, needed = self._board.state, self._case.request_bytes(tokens) * (tier == "pool")
         if not needed <= state.bytes <= 1.01 * needed:
             raise Failed(f"the link carried {state.bytes} bytes for a {tier} hit, not {needed}")

@@ -37,7 +37,8 @@ class StoreEngine(Engine):
         self._block_hasher = self._core.request_block_hasher
 
     def empty_host_tier(self):
-        self._core.scheduler.connector.reset_cache()
+        """Not by `reset_cache`, which would also sample the weights. Here those have no contents that last."""
+        self._core.scheduler.connector._scheduler.reset()
 
     def run(self, load, name):
         """Serve that name's prompt until its saves have ended. Returns its hit, the wait for it, and the rank's use."""
