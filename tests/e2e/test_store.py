@@ -106,7 +106,9 @@ def test_usage_shows_a_models_entries_and_clear_removes_them(engines, master):
     share(first, reference, prompt := fresh_prompt(3 * B + 1))
     usage = run("usage").stdout
     assert "of 256.0 MiB used" in usage and "of 32.0 MiB used" in usage
-    _, model, objects, _ = usage.splitlines()[-1].split()
+    line, _, names = usage.splitlines()[-1].partition(", served as ")
+    assert names == first.model
+    _, model, objects, _ = line.split()
     assert run("clear", first.model).stdout == f"Removed {objects} objects of model {model.rstrip(':')}.\n"
     assert_loads(second, reference, prompt)
 
