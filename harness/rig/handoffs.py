@@ -56,6 +56,7 @@ def both_at_once(p, d, prompt, max_tokens=3, **fields):
         callbacks.register = lambda url, role, ticket, answered, pending=None: registrations.update(
             {role: (ticket, answered)}
         )
+        callbacks.report = lambda url, setback: None
         try:
             return engine.submit(prompt, {**params, "invitation": invitation}, max_tokens, **fields)
         finally:

@@ -1,6 +1,7 @@
 """Runs `ascend-kv proxy` as a process."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -51,11 +52,16 @@ class Proxy:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        print(self.log(), file=sys.stderr, end="")
+        print(*(line for line in self.log().splitlines() if '" 200 id=' not in line), sep="\n", file=sys.stderr)
         self._log.close()
 
     def log(self):
         return os.pread(self._log.fileno(), 2**24, 0).decode(errors="replace")
+
+    @property
+    def admin_url(self):
+        """With `--admin-port=0` among the arguments."""
+        return re.search(r"The admin port is at (\S+)", self.log())[1]
 
     def metric(self, name, **labels):
         return metric_at(self.url, name, **labels)

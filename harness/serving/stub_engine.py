@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.engine_info import INFO_METRIC, EngineInfo
-from vllm_ascend_kv.rendezvous.tickets import SEALED, Invitation, Pairing, Registration, Ticket
+from vllm_ascend_kv.rendezvous.tickets import SEALED, Invitation, Pairing, Registration, Setback, Ticket
 
 DONE = b"data: [DONE]\n\n"
 
@@ -73,7 +73,7 @@ class StubEngine:
         self.metrics = None  # The text of its /metrics, which it lacks by default.
         self.scheduler_is_frozen = False
         self.handshakes = 0
-        self.port = 0
+        self.host, self.port = "127.0.0.1", 0
         self._trust = trust or Trust(None)
         self._keep_calls = keep_calls
         self._registrations = set()
@@ -84,12 +84,13 @@ class StubEngine:
         self.address = f"127.0.0.1:{self._scheduler.sockets[0].getsockname()[1]}"
         app = web.Application(client_max_size=2**30)
         app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics)])
-        app.add_routes([web.route("*", "/v1/{route:.*}", self._handle), web.post("/detokenize", self._handle)])
+        app.add_routes([web.route("*", "/{route:(?!status$).*}", self._handle)])
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
+        self._site = web.TCPSite(self._runner, self.host, self.port, backlog=4096)
+        await self._site.start()
         self.port = self._runner.addresses[0][1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{self.host}:{self.port}"
         return self
 
     async def stop(self):
@@ -99,6 +100,24 @@ class StubEngine:
             registration.cancel()
         self._scheduler.close()
         await self._session.close()
+
+    async def stop_listening(self):
+        """Open requests stay open, as on a vLLM after SIGTERM."""
+        await self._site.stop()
+        busy = {None, *(call.request.transport for call in self.calls)}
+        for transport in {connection.transport for connection in self._runner.server.connections} - busy:
+            transport.close()
+
+    def stop_scheduler(self):
+        self._scheduler.close()
+
+    async def report(self, call, cause, detail):
+        """Tells the proxy that the hand-off has failed, and returns the status of its answer."""
+        setback = Setback(call.invitation.transfer, cause, detail).signed(self._trust)
+        async with self._session.post(
+            f"{call.invitation.callback}/setback", data=msgspec.json.encode(setback)
+        ) as reply:
+            return reply.status
 
     def registration_for(self, call, prompt):
         ticket = Ticket(
@@ -143,7 +162,7 @@ class StubEngine:
         return stream
 
     async def _handle(self, request):
-        call = Call(request, json.loads(await request.read() or "{}"))
+        call = Call(request, json.loads(body) if (body := await request.read()).startswith(b"{") else {})
         if self._keep_calls:
             self.calls.append(call)
         try:

@@ -114,7 +114,7 @@ def test_p_stops_before_during_and_after_the_transfer(site, threads, fault):
         eventually(lambda d=d, before=before: loaded_tokens(d) > before)
 
     def send(policy, url, prompt, **fields):
-        doomed.append((policy, prompt, threads.submit(outcome, url, prompt, **fields)))
+        doomed.append((policy, url, prompt, threads.submit(outcome, url, prompt, **fields)))
 
     crawl(site)
     for policy in POLICIES:
@@ -129,11 +129,11 @@ def test_p_stops_before_during_and_after_the_transfer(site, threads, fault):
     try:
         for d in site.d.values():
             eventually(lambda d=d: d.metric("ascend_kv_failures_total", cause="peer_silent"), NOTICED_SECONDS)
-        for policy, prompt, future in doomed:
+        for policy, url, prompt, future in doomed:
             answer, when = future.result()
             assert when - stopped < ANSWERED_SECONDS
             if policy == "fail":
-                assert answer == 500
+                assert answer == (500 if url == site.d[policy].url else 503)
             else:
                 assert_same_answer(answer, complete(site.reference.url, prompt))
         for prompt, future in decoding:

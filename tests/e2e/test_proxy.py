@@ -268,4 +268,4 @@ def test_killed_prefill_engines_are_replaced_until_ds_policy_decides(fleet):
         second.stop()
         with pytest.raises(urllib.error.HTTPError) as error:
             complete(proxy.url, fresh_prompt(100))
-        assert error.value.code == 500
+        assert error.value.code == 503 and "No prefill engine" in error.value.msg and second.url in error.value.msg

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 SECRET_VARIABLE = "ASCEND_KV_SECRET"
+ADMIN_TOKEN_VARIABLE = "ASCEND_KV_ADMIN_TOKEN"  # Guards the proxy's admin port.
 
 
 class Trust:

@@ -2,111 +2,238 @@
 
 1. Choose a D, and a P whose KV it can use. A request that does not suit a hand-off goes to one engine alone. With no
    P left, D is told so and its `kv_load_failure_policy` decides, unless it cannot prefill at all.
-2. Send the request to both at once, each with an `Invitation` to register at the proxy's callback.
-3. Relay D's answer to the client. P's answer serves only for its count of cached tokens.
+2. Run the `Handoff`, or send the request to the one engine.
 
     An attempt ends with                                    Then
-    D's whole answer                                        done
+    D's whole answer                                        done; the engines that failed the request get the blame
     a 4xx from either engine                                the client gets it
-    a 5xx or a lost engine, before D's answer has begun     step 1 without that engine (`_plan_another_attempt`)
+    a 5xx, an abort or a lost engine, before D's answer     step 1 without that engine (`_plan_another_attempt`)
     D's failure, after its answer has begun                 the client gets the error
     a cut by vllm-ascend's recompute scheduler              step 1, for all or the rest of the answer (`_resubmit`)
 """
 
-import asyncio
 import logging
-from collections.abc import Coroutine
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
+from vllm_ascend_kv.proxy import routes
 from vllm_ascend_kv.proxy.callback import CallbackServer
 from vllm_ascend_kv.proxy.continuation import Transcript, can_continue
 from vllm_ascend_kv.proxy.engines import EngineInstance, Health
-from vllm_ascend_kv.proxy.errors import CutShort, EngineLost, ErrorReply
+from vllm_ascend_kv.proxy.errors import Aborted, CutShort, EngineLost, ErrorReply
 from vllm_ascend_kv.proxy.fleet import Fleet
-from vllm_ascend_kv.proxy.pairing import Transfer
+from vllm_ascend_kv.proxy.handoff import Handoff
+from vllm_ascend_kv.proxy.metrics import ProxyMetrics
+from vllm_ascend_kv.proxy.prefixes import Conversations, Prompt
 from vllm_ascend_kv.proxy.relay import Relay
-from vllm_ascend_kv.proxy.replies import cached_tokens_of
-from vllm_ascend_kv.proxy.requests import RESPONSES, ClientRequest
-from vllm_ascend_kv.proxy.routing import candidates, choose_decode, choose_prefill
-from vllm_ascend_kv.rendezvous.tickets import RESUBMITS, SEALED, decode_params, no_prefill_params, prefill_params
+from vllm_ascend_kv.proxy.requests import ClientRequest
+from vllm_ascend_kv.proxy.routing import choose_decode, choose_prefill, preferring
+from vllm_ascend_kv.proxy.upstream import UpstreamFailed, start_upstream
+from vllm_ascend_kv.rendezvous.tickets import RESUBMITS, no_prefill_params
 
 logger = logging.getLogger(__name__)
 
-PREFILL_REPLY_SECONDS = 5.0  # How long P's reply may trail D's.
+MAX_DECODE_ERRORS = 3  # The request itself may be the cause, so it is not tried everywhere.
 MAX_FRUITLESS_CUTS = 8  # How often D may cut an answer short without the client getting any further.
 
-T = TypeVar("T")
+
+@dataclass(frozen=True)
+class Shared:
+    """What all requests share."""
+
+    fleet: Fleet
+    callback: CallbackServer
+    metrics: ProxyMetrics
+    conversations: Conversations | None  # None if D is chosen by its load alone.
+    local_prefill_tokens: int
 
 
-class UpstreamFailed(Exception):
-    """The request to one engine failed: the engine was lost, or it answered with an error."""
-
-    def __init__(self, engine: EngineInstance, cause: EngineLost | ErrorReply) -> None:
-        self.engine = engine
-        self.cause = cause
-
-    def __str__(self) -> str:
-        return str(self.cause) if isinstance(self.cause, EngineLost) else f"{self.engine} answered {self.cause}"
-
-    def reply(self) -> ErrorReply:
-        return self.cause if isinstance(self.cause, ErrorReply) else ErrorReply.saying(502, f"The {self}")
-
-
-async def ask_decode_engines(fleet: Fleet, relay: Relay, body: bytes | None) -> None:
-    """Relays the first answer that is not a 404: only the engine that made a stored response has it."""
+async def ask_for_stored_response(fleet: Fleet, relay: Relay, body: bytes | None) -> None:
+    """Relays the first answer that is not a 404: only the engine that made a response has it, draining or not."""
+    await fleet.recheck("decode")
+    engines = [e for e in fleet.engines if e.health is Health.UP and (e.role == "decode" or fleet.has_pure_decoders)]
     error = None
-    for engine in await fleet.answering():
-        try:
-            return await _start_upstream(engine, 1, relay.forward(engine, body))
-        except UpstreamFailed as failure:
-            error = failure.reply()
-            if relay.response is not None or (isinstance(failure.cause, ErrorReply) and error.status != 404):
-                break
+    with fleet.using(*engines):
+        for engine in sorted(engines, key=lambda engine: engine.role):
+            relay.begin_attempt(engine)
+            try:
+                return await start_upstream(engine, 1, relay.forward(engine, body))
+            except UpstreamFailed as failure:
+                error = failure.reply()
+                if relay.response is not None or (isinstance(failure.cause, ErrorReply) and error.status != 404):
+                    break
     raise error or _no_decode_engine(fleet)
 
 
 class RequestAttempts:
     """The attempts at one client request, and the engines that have failed it so far."""
 
-    def __init__(self, fleet: Fleet, callback: CallbackServer, relay: Relay, request: ClientRequest) -> None:
-        self._fleet = fleet
-        self._callback = callback
+    def __init__(self, shared: Shared, relay: Relay, request: ClientRequest) -> None:
+        self._shared, self._fleet = shared, shared.fleet
         self._relay = relay
         self._request = request
-        self._failed: set[EngineInstance] = set()
+        self._prompt = Prompt(request.prompt())
+        self._conversation = shared.conversations.name(self._prompt) if shared.conversations else None
+        self._excluded: set[EngineInstance] = set()  # Never tried again.
+        self._suspects: dict[EngineInstance, str] = {}  # Tried again only for lack of others. Each has its failure.
         self._hung_up_once: set[EngineInstance] = set()
-        self._prefill: EngineInstance | None = None  # The P of the latest attempt.
         self._why_no_prefill = ""
-        self._may_retry_decode_error = True
+        self._decode_errors = 0
         self._fruitless_cuts = 0
+        self._begun_by: EngineInstance | None = None  # The D whose stream is being continued.
         stop = request.field("stop")
         relay.stops_at_recomputed = stop == "recomputed" or (isinstance(stop, list) and "recomputed" in stop)
+        relay.may_be_cancelled = request.is_on("background")
 
     async def run(self) -> None:
         """Leaves the answer in the relay, or raises `ErrorReply`."""
         error = None
-        while decoders := await self._decoders():
-            decode = choose_decode(decoders)
-            try:
-                return await self._attempt(decode)
-            except CutShort:
-                await self._resubmit(decode)
-            except UpstreamFailed as failure:
-                error = failure.reply()
-                if error.status < 500:
-                    break
-                logger.warning("%s: %s", self._request.route, failure)
-                if self._relay.has_answered or not self._plan_another_attempt(failure):
-                    break
+        while decode := await self._choose_decode():
+            with self._fleet.using(decode):
+                try:
+                    return await self._attempt(decode)
+                except CutShort:
+                    await self._resubmit(decode)
+                except UpstreamFailed as failure:
+                    error = failure.reply()
+                    if error.status < 500:
+                        break
+                    logger.warning("Request %r: %r", self._relay.request_id, str(failure))
+                    if not self._plan_another_attempt(failure) or self._relay.has_answered:
+                        break
         raise error or _no_decode_engine(self._fleet)
 
-    async def _decoders(self) -> list[EngineInstance]:
-        """The engines that may write the answer."""
-        if not self._request.suits_a_handoff:
-            return await self._fleet.self_sufficient(self._failed)
-        decoders = await self._fleet.usable(self._fleet.decode, self._failed)
-        return [engine for engine in decoders if self._fleet.partners(engine, self._failed)] or decoders
+    # Choosing engines.
+
+    async def _choose_decode(self) -> EngineInstance | None:
+        """The engine that is to write the answer."""
+        fleet, request, excluded = self._fleet, self._request, self._excluded
+        await fleet.recheck("decode", excluded)
+        if request.suits_a_handoff or fleet.has_pure_decoders:
+            await fleet.recheck("prefill", excluded)
+        engines = fleet.up("decode", excluded)
+        if self._begun_by:  # Other weights must not finish an answer.
+            engines = [engine for engine in engines if not engine.mismatch(self._begun_by)]
+        if request.suits_a_handoff:
+            engines = preferring(engines, partial(fleet.partners, excluded=excluded))
+        elif request.runs_the_model and fleet.has_pure_decoders:
+            engines = [engine for engine in engines if not engine.why_no_prefill] or fleet.up("prefill", excluded)
+        engines = self._soundest(engines)
+        if request.suits_a_handoff:
+            engines = preferring(engines, lambda d: any(not p.is_doubtful for p in fleet.partners(d, excluded)))
+        return choose_decode(engines, self._prompt, self._conversation) if engines else None
+
+    def _soundest(self, engines: list[EngineInstance]) -> list[EngineInstance]:
+        return preferring(engines, lambda engine: engine not in self._suspects, lambda engine: not engine.is_doubtful)
+
+    def _is_cheap_for(self, decode: EngineInstance) -> bool:
+        """Whether so little of the prompt is new to D that it had better compute that itself."""
+        limit = self._shared.local_prefill_tokens
+        if not limit or decode.why_no_prefill or self._begun_by:
+            return False
+        known = decode.prompts.known_bytes(self._prompt, decode.cache_tokens)
+        return self._prompt.tokens_after(known) <= limit and not self._request.has_media(self._prompt.data[known:])
+
+    # One attempt.
+
+    async def _attempt(self, decode: EngineInstance) -> None:
+        prefill, work, prompt_tokens, why_no_prefill = None, 0, 0, ""
+        if self._request.suits_a_handoff and not self._is_cheap_for(decode):
+            if partners := self._soundest(self._fleet.partners(decode, self._excluded)):
+                prefill, work = choose_prefill(partners, self._prompt)
+            else:
+                why_no_prefill = self._why_no_prefill or self._fleet.why_no_partner(decode)
+        if prefill and prefill.url == decode.url:
+            prefill = None
+        if self._request.route in routes.HANDED_OFF:
+            decode.prompts.add(self._prompt)
+        self._relay.begin_attempt(decode, prefill)
+        outcome = "cancelled"
+        try:
+            if prefill:
+                handoff = Handoff(self._shared.callback, self._relay, self._request, prefill, decode)
+                with self._fleet.using(prefill):  # To the end, since D may read P's KV long after P has answered.
+                    outcome = await handoff.run(work, partial(self._decode_body, decode))
+                prompt_tokens = handoff.prefill_usage().total
+            elif why_no_prefill:
+                outcome = "no_prefill"
+                await self._forward_without_prefill(decode, why_no_prefill)
+            else:
+                await self._forward(decode, None)
+                outcome = "local"
+        except (UpstreamFailed, CutShort, ErrorReply) as failure:
+            is_refusal = isinstance(failure, UpstreamFailed) and failure.reply().status < 500
+            outcome = "refused" if is_refusal else "no_prefill" if why_no_prefill else "failed"
+            raise
+        finally:
+            if self._request.route in routes.HANDED_OFF:
+                self._relay.outcome = outcome
+                self._shared.metrics.handoffs.labels(outcome).inc()
+        if outcome != "local":
+            self._shared.metrics.count_prompt(prompt_tokens or self._prompt.tokens_after(0), outcome != "paired")
+        self._settle_blame(decode, prefill)
+
+    async def _forward(self, decode: EngineInstance, params: dict[str, Any] | None) -> None:
+        body = self._decode_body(decode, params)
+        await start_upstream(decode, self._request.samples, self._relay.forward(decode, body))
+
+    async def _forward_without_prefill(self, decode: EngineInstance, why: str) -> None:
+        error = ErrorReply.saying(503, f"No prefill engine is available ({why}).")
+        if decode.why_no_prefill:
+            raise error
+        try:
+            await self._forward(decode, no_prefill_params(why))
+        except UpstreamFailed as failure:
+            if isinstance(failure.cause, ErrorReply) and failure.cause.status >= 500 and not self._relay.has_answered:
+                failure.cause = error  # D's policy is to fail, which vLLM reports without a reason.
+            raise
+
+    def _decode_body(self, decode: EngineInstance, params: dict[str, Any] | None) -> bytes:
+        """Tells D whether a cut answer would be completed, and asks for the token ids that a stream needs for that."""
+        request, relay = self._request, self._relay
+        more = {}
+        can_detect_a_cut = request.route in routes.WITH_CHOICES and not relay.stops_at_recomputed
+        if params and decode.info and decode.info.scheduler == "recompute" and can_detect_a_cut:
+            if request.is_on("stream") and relay.response is None:
+                relay.transcript = Transcript(request, decode.info) if can_continue(request, decode.info) else None
+            if relay.transcript or not request.is_on("stream"):
+                params = {**params, RESUBMITS: True}
+        if relay.transcript:
+            more["return_token_ids"] = True
+        return request.decode_body(decode.sealed_if_needed(params), **more)
+
+    # After an attempt.
+
+    def _plan_another_attempt(self, failure: UpstreamFailed) -> bool:
+        """Notes which engines to avoid, and returns whether to try again."""
+        engine, cause = failure.engine, failure.cause
+        if isinstance(cause, Aborted):
+            engine.note_fault("it aborts requests", conclusive=True)
+        if isinstance(cause, EngineLost) and cause.hung_up and engine not in self._hung_up_once:
+            self._hung_up_once.add(engine)  # It may only have closed an idle connection.
+            self._suspects[engine] = str(failure)
+            return True
+        self._suspects |= {suspect: str(failure) for suspect in (engine, failure.accomplice) if suspect}
+        if engine.role == "prefill":
+            self._why_no_prefill = str(failure)
+        if engine.role == "prefill" or isinstance(cause, EngineLost):
+            self._excluded.add(engine)
+            return True
+        self._decode_errors += 1
+        others = self._fleet.up("decode", self._excluded)
+        if failure.accomplice:
+            others += self._fleet.partners(engine, self._excluded)
+        return self._decode_errors < MAX_DECODE_ERRORS and any(other not in self._suspects for other in others)
+
+    def _settle_blame(self, decode: EngineInstance, prefill: EngineInstance | None) -> None:
+        """Only a request that others could serve counts against an engine, so no client can have engines ejected."""
+        for engine, failure in self._suspects.items():
+            if engine not in (decode, prefill):
+                engine.note_fault(failure)
+        for served in (decode, prefill):
+            if served and self._request.runs_the_model:
+                served.ejection.note_success()
 
     async def _resubmit(self, decode: EngineInstance) -> None:
         """Prepare the attempt after a cut: from the start if the client has seen nothing, else from its last token."""
@@ -116,167 +243,22 @@ class RequestAttempts:
             self._fruitless_cuts = 0
         else:
             self._fruitless_cuts += 1
-        logger.warning("%s: %s ran out of blocks and of host memory, and ended a request", self._request.route, decode)
+        logger.warning("Request %r: %s ran out of blocks and of host memory", self._relay.request_id, decode)
         why = "the decode engine ran out of KV cache blocks, and had no room for this request in host memory"
         if self._fruitless_cuts > MAX_FRUITLESS_CUTS:
             raise ErrorReply.saying(503, f"The answer is incomplete: {why}, {self._fruitless_cuts} times.")
+        self._conversation = None  # Its D is full.
         if not seen:
             self._relay.transcript = None
         elif transcript and (request := await transcript.continuation(partial(self._relay.fetch, decode))):
-            self._request = request
-            self._relay.path = request.route
-            self._relay.has_answered = False
+            self._request, self._prompt, self._begun_by = request, Prompt(request.prompt()), decode
+            self._relay.continue_at(request.route)
         else:
             raise ErrorReply.saying(503, f"The answer is incomplete: {why}.")
 
-    def _plan_another_attempt(self, failure: UpstreamFailed) -> bool:
-        """Exclude the engine that failed, and return whether to try again.
-
-        An engine that hung up gets a second chance, since it may only have closed an idle connection.
-        """
-        engine, cause = failure.engine, failure.cause
-        if engine.role == "decode" and isinstance(cause, ErrorReply):
-            return self._avoid_pair(engine)
-        if engine.role == "prefill":
-            self._why_no_prefill = str(failure)
-        if isinstance(cause, EngineLost) and cause.hung_up and engine not in self._hung_up_once:
-            self._hung_up_once.add(engine)
-        else:
-            self._failed.add(engine)
-        return True
-
-    def _avoid_pair(self, decode: EngineInstance) -> bool:
-        """After an error from D, which can be P's fault, exclude each of the two that has a replacement.
-
-        It allows only one retry, because the request itself may be the cause.
-        """
-        pools = ((decode, self._fleet.decode), (self._prefill, self._fleet.prefill))
-        replaceable = [engine for engine, pool in pools if engine and candidates(pool, {engine, *self._failed})]
-        retry, self._may_retry_decode_error = self._may_retry_decode_error, False
-        self._failed.update(replaceable)
-        return retry and bool(replaceable)
-
-    async def _attempt(self, decode: EngineInstance) -> None:
-        params, self._prefill = None, None
-        if self._request.suits_a_handoff:
-            await self._fleet.usable(self._fleet.prefill, self._failed)
-            if prefillers := self._fleet.partners(decode, self._failed):
-                prefill, tokens = choose_prefill(prefillers, self._request.prompt())
-                if prefill.url != decode.url:
-                    self._prefill = prefill
-                    return await self._hand_off(prefill, tokens, decode)
-            else:
-                why = self._why_no_prefill or self._fleet.why_no_partner(decode)
-                if decode.why_no_prefill:
-                    raise ErrorReply.saying(503, f"No prefill engine is available ({why}).")
-                params = no_prefill_params(why)
-        await _start_upstream(
-            decode, self._request.samples, self._relay.forward(decode, self._decode_body(decode, params))
-        )
-
-    def _decode_body(self, decode: EngineInstance, params: dict[str, Any] | None) -> bytes:
-        """Tells D whether a cut answer would be completed, and asks for the token ids that a stream needs for that."""
-        request, relay = self._request, self._relay
-        more = {}
-        can_detect_a_cut = request.route != RESPONSES and not relay.stops_at_recomputed
-        if params and decode.info and decode.info.scheduler == "recompute" and can_detect_a_cut:
-            if request.is_on("stream") and relay.response is None:
-                relay.transcript = Transcript(request, decode.info) if can_continue(request, decode.info) else None
-            if relay.transcript or not request.is_on("stream"):
-                params = {**params, RESUBMITS: True}
-        if relay.transcript:
-            more["return_token_ids"] = True
-        return request.decode_body(_seal_if_needed(decode, params), **more)
-
-    async def _hand_off(self, prefill: EngineInstance, tokens: int, decode: EngineInstance) -> None:
-        for engine in (prefill, decode):
-            try:
-                await self._callback.listen_for(engine)
-            except EngineLost as cause:
-                raise UpstreamFailed(engine, cause) from cause
-        transfer = Transfer(prefill, decode, self._request.samples)
-        invitation = self._callback.invitation(transfer, prefill)
-        prefill_body = self._request.prefill_body(_seal_if_needed(prefill, prefill_params(invitation)))
-
-        async def forward_to_decode() -> None:
-            await asyncio.sleep(0)  # P's request is written first, because the first token waits for the prefill.
-            body = self._decode_body(decode, decode_params(self._callback.invitation(transfer, decode)))
-            await self._relay.forward(decode, body, cached_tokens)
-
-        async def cached_tokens() -> int | None:
-            """D counts what it received as cached, but the client should see P's hits."""
-            if not transfer.paired:
-                return None
-            await asyncio.wait([prefill_request], timeout=PREFILL_REPLY_SECONDS)
-            return cached_tokens_of(prefill_request.result()) if _succeeded(prefill_request) else 0
-
-        self._callback.open(transfer)
-        prefill_request = _start_upstream(prefill, tokens, self._relay.fetch(prefill, prefill_body))
-        decode_request = _start_upstream(decode, self._request.samples, forward_to_decode())
-        try:
-            await asyncio.wait([prefill_request, decode_request], return_when=asyncio.FIRST_COMPLETED)
-            if prefill_request.done():
-                if not self._relay.has_answered:
-                    await prefill_request  # Once D has answered, P's failure no longer matters.
-                transfer.prefill_ended()
-            await decode_request
-        except UpstreamFailed as failure:
-            if isinstance(failure.cause, ErrorReply):  # vLLM's validation errors can quote the whole request.
-                failure.cause.hide(transfer.id)
-            raise
-        finally:
-            if not _succeeded(decode_request):
-                prefill_request.cancel()
-            elif not prefill_request.done():  # Its reply is probably on the way, and cancelling costs the connection.
-                asyncio.get_running_loop().call_later(PREFILL_REPLY_SECONDS, prefill_request.cancel)
-            decode_request.cancel()
-            self._callback.close(transfer)
-        if not transfer.paired:
-            _warn_of_no_pairing(transfer)
-
-
-def _seal_if_needed(engine: EngineInstance, params: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Nests the parameters where only our connector looks, if the engine may be running another."""
-    return {SEALED: params} if params and engine.hides_connector else params
-
-
-def _start_upstream(engine: EngineInstance, load: int, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Runs `work`, a request to `engine`, as a task whose failure names that engine.
-
-    `load` counts against the engine from now, so that a burst of requests spreads out, until the task ends in any way.
-    """
-
-    async def run() -> T:
-        try:
-            return await work
-        except (EngineLost, ErrorReply) as cause:
-            raise UpstreamFailed(engine, cause) from cause
-
-    def finished(task: asyncio.Task[T]) -> None:
-        engine.load -= load
-        work.close()  # A task that is cancelled before it starts never awaits it.
-        _succeeded(task)  # Retrieves the exception, or asyncio would log it for a task that nobody awaits.
-
-    engine.load += load
-    task = asyncio.create_task(run())
-    task.add_done_callback(finished)
-    return task
-
-
-def _succeeded(task: asyncio.Task[Any]) -> bool:
-    return task.done() and not task.cancelled() and task.exception() is None
-
 
 def _no_decode_engine(fleet: Fleet) -> ErrorReply:
-    troubles = "; ".join(f"{engine.address}: {engine.trouble or engine.why_no_prefill}" for engine in fleet.decode)
-    was_tried = any(engine.health is Health.CLOSED for engine in fleet.decode)
-    return ErrorReply.saying(502 if was_tried else 503, f"No decode engine can serve this request ({troubles}).")
-
-
-def _warn_of_no_pairing(transfer: Transfer) -> None:
-    absent = [str(engine) for role, engine in transfer.engines.items() if not transfer.has_registered(role)]
-    cause = "the engines made different prompts; compare their tokenizers, chat templates and, for media, model paths"
-    if absent:
-        remedy = "check --kv-transfer-config there, --callback-host here, and that ASCEND_KV_SECRET is the same"
-        cause = f"{' and '.join(absent)} never called back; {remedy}"
-    logger.warning("Transfer %s moved no KV: %s", transfer.id, cause)
+    engines = fleet.members("decode")
+    troubles = "; ".join(f"{engine.address}: {engine.trouble or engine.why_no_prefill}" for engine in engines)
+    status = 502 if any(engine.health is Health.CLOSED for engine in engines) else 503
+    return ErrorReply.saying(status, f"No decode engine can serve this request ({troubles or 'none is listed'}).")

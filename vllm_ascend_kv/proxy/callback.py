@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -14,7 +15,7 @@ from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.proxy.engines import EngineInstance
 from vllm_ascend_kv.proxy.errors import EngineLost, ErrorReply
 from vllm_ascend_kv.proxy.pairing import Transfer
-from vllm_ascend_kv.rendezvous.tickets import CALLBACK_HOLD_SECONDS, Invitation, Registration
+from vllm_ascend_kv.rendezvous.tickets import CALLBACK_HOLD_SECONDS, Invitation, Registration, Setback, Ticket
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ MAX_SCHEDULERS = 256
 LINGER_SECONDS = 5.0
 BACKLOG = 4096
 
-_decode_registration = msgspec.json.Decoder(Registration).decode
+T = TypeVar("T")
 
 
 class CallbackServer:
@@ -38,27 +39,34 @@ class CallbackServer:
         self._host = host
         self._port = port
         self._transfers: dict[str, Transfer] = {}
-        self._origin_by_engine: dict[EngineInstance, str] = {}
         self._origin_by_host: dict[str, str] = {}
         self._opening = asyncio.Lock()
         app = web.Application(client_max_size=MAX_REGISTRATION_BYTES)
-        app.router.add_post("/transfers/{transfer}", self._handle)
+        app.router.add_post("/transfers/{transfer}", self._register)
+        app.router.add_post("/transfers/{transfer}/setback", self._note_setback)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
 
     async def start(self, engines: list[EngineInstance]) -> None:
         await self._runner.setup()
+        if self._host:
+            await self._origin_at(self._host)
         for engine in engines:
             with contextlib.suppress(EngineLost):  # Its name may resolve later.
-                await self.listen_for(engine)
+                await self._origin_at(self._host or await _local_address_towards(engine))
 
     async def stop(self) -> None:
         await self._runner.cleanup()
 
     async def listen_for(self, engine: EngineInstance) -> None:
         """Makes sure that there is a listener which this engine can reach."""
-        if engine in self._origin_by_engine:
-            return
-        host = self._host or await _local_address_towards(engine)
+        if not engine.callback_origin:
+            host = self._host or await _local_address_towards(engine)
+            try:
+                engine.callback_origin = await self._origin_at(host)
+            except OSError as error:
+                raise EngineLost(f"{engine} cannot call back, as the proxy cannot listen at {host}: {error}") from error
+
+    async def _origin_at(self, host: str) -> str:
         async with self._opening:
             if host not in self._origin_by_host:
                 listener = _bind(host, self._port)
@@ -66,10 +74,10 @@ class CallbackServer:
                 origin = URL.build(scheme="http", host=host, port=listener.getsockname()[1])
                 self._origin_by_host[host] = str(origin)
                 logger.info("Engines call back at %s", origin)
-        self._origin_by_engine[engine] = self._origin_by_host[host]
+        return self._origin_by_host[host]
 
     def invitation(self, transfer: Transfer, engine: EngineInstance) -> Invitation:
-        url = f"{self._origin_by_engine[engine]}/transfers/{transfer.id}"
+        url = f"{engine.callback_origin}/transfers/{transfer.id}"
         return Invitation(transfer=transfer.id, callback=url, claims=transfer.claims).signed(self._trust)
 
     def open(self, transfer: Transfer) -> None:
@@ -82,12 +90,10 @@ class CallbackServer:
         self.open_transfers -= 1
         asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transfers.pop, transfer.id)
 
-    async def _handle(self, request: web.Request) -> web.Response:
+    async def _register(self, request: web.Request) -> web.Response:
         try:
-            transfer = self._transfers.get(request.match_info["transfer"])
-            if transfer is None:
-                raise ErrorReply.saying(404, "The proxy knows no such transfer.")
-            registration = self._checked(await request.read(), transfer)
+            transfer, registration = await self._read(request, Registration)
+            self._check(registration.ticket, transfer)
             pending = transfer.register(registration)
         except ErrorReply as error:
             return error.response()
@@ -104,16 +110,30 @@ class CallbackServer:
             return ErrorReply.saying(410, "The transfer is over.").response()
         return web.Response(body=msgspec.json.encode(pending.pairing), content_type="application/json")
 
-    def _checked(self, body: bytes, transfer: Transfer) -> Registration:
+    async def _note_setback(self, request: web.Request) -> web.Response:
         try:
-            registration = _decode_registration(body)
+            transfer, setback = await self._read(request, Setback)
+            self._check(setback, transfer)
+        except ErrorReply as error:
+            return error.response()
+        transfer.note_setback(setback)
+        return web.Response()
+
+    async def _read(self, request: web.Request, kind: type[T]) -> tuple[Transfer, T]:
+        transfer = self._transfers.get(request.match_info["transfer"])
+        if transfer is None:
+            raise ErrorReply.saying(404, "The proxy knows no such transfer.")
+        try:
+            return transfer, msgspec.json.decode(await request.read(), type=kind)
         except (ValueError, RecursionError) as error:
-            raise ErrorReply.saying(400, f"Not a registration: {error}") from error
-        if registration.ticket.transfer != transfer.id:
-            raise ErrorReply.saying(403, "The ticket is for another transfer.")
-        if not registration.ticket.is_authentic(self._trust):
-            raise ErrorReply.saying(403, "The ticket's signature is wrong; is ASCEND_KV_SECRET the same everywhere?")
-        return registration
+            raise ErrorReply.saying(400, f"Not a {kind.__name__.lower()}: {error}") from error
+
+    def _check(self, signed: Ticket | Setback, transfer: Transfer) -> None:
+        name = type(signed).__name__.lower()
+        if signed.transfer != transfer.id:
+            raise ErrorReply.saying(403, f"The {name} is for another transfer.")
+        if not signed.is_authentic(self._trust):
+            raise ErrorReply.saying(403, f"The {name}'s signature is wrong; is ASCEND_KV_SECRET the same everywhere?")
 
 
 async def _local_address_towards(engine: EngineInstance) -> str:

@@ -14,7 +14,8 @@ import msgspec
 
 from vllm_ascend_kv.engine_info import EngineInfo
 from vllm_ascend_kv.proxy.errors import EngineLost, ErrorReply
-from vllm_ascend_kv.proxy.requests import CHAT, COMPLETIONS, ClientRequest
+from vllm_ascend_kv.proxy.requests import ClientRequest
+from vllm_ascend_kv.proxy.routes import CHAT, COMPLETIONS
 
 DEFAULT_COMPLETION_TOKENS = 16
 # At a cut, the answer's last tokens are detokenised and compared with the end of the text that the client has.
@@ -94,24 +95,30 @@ class Transcript:
     def record(self, events: bytes) -> bytes:
         """Notes the events' tokens, and returns the events as the client should see them."""
         return b"\n".join(
-            b"data: " + msgspec.json.encode(self._record(msgspec.json.decode(line.removeprefix(b"data:"))))
-            if line.startswith(b"data: {")
-            else line
-            for line in events.split(b"\n")
+            self._record_line(line) if line.startswith(b"data: {") else line for line in events.split(b"\n")
         )
+
+    def _record_line(self, line: bytes) -> bytes:
+        try:
+            return b"data: " + msgspec.json.encode(self._record(msgspec.json.decode(line.removeprefix(b"data:"))))
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            if self._resumed_at:  # It cannot be made to look like the rest of the stream.
+                raise ErrorReply.saying(502, f"The engine sent a malformed event: {error!r}") from error
+            self._is_whole = False
+            return line
 
     def _record(self, event: dict[str, Any]) -> dict[str, Any]:
         if "choices" not in event:
             return event
         self._heading = self._heading or {name: event[name] for name in ("id", "object", "created") if name in event}
         for part in (event, *event["choices"]):
-            self._prompt = self._prompt or part.get("prompt_token_ids") or []
+            self._prompt = self._prompt or msgspec.convert(part.get("prompt_token_ids") or [], list[int])
             if "prompt_token_ids" in part and (self._resumed_at or not self._wants_ids):
                 del part["prompt_token_ids"]
         if self._resumed_at:
             self._rewrite_as_first_stream(event, *self._resumed_at)
         for choice in event["choices"]:
-            delta, tokens = choice.get("delta") or {}, choice.get("token_ids") or []
+            delta, tokens = choice.get("delta") or {}, msgspec.convert(choice.get("token_ids") or [], list[int])
             text = choice.get("text") or delta.get("content") or ""
             self._is_whole &= bool(tokens) or not text
             if tokens and delta and (text or any(delta.values())):

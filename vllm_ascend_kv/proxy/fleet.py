@@ -1,82 +1,162 @@
-"""The engines behind the proxy, and which of them can serve what."""
+"""The engines behind the proxy, as they join and leave, and which of them can serve what."""
 
 import asyncio
+import contextlib
+import json
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import aiohttp
+from yarl import URL
 
-from vllm_ascend_kv.proxy.engines import EngineInstance, Health
-from vllm_ascend_kv.proxy.health import check_set_up
-from vllm_ascend_kv.proxy.routing import candidates
+from vllm_ascend_kv.proxy import health
+from vllm_ascend_kv.proxy.engines import EngineInstance, Health, Role
 
 logger = logging.getLogger(__name__)
 
+BY_ADDRESS = ""  # The source of an engine that a flag or the admin port has named. Other sources are DNS names.
+
 
 class Fleet:
-    """The prefill and the decode engines."""
+    """The prefill and the decode engines.
 
-    def __init__(
-        self, prefill: Sequence[EngineInstance], decode: Sequence[EngineInstance], session: aiohttp.ClientSession
-    ) -> None:
-        self.prefill, self.decode = prefill, decode
+    An engine belongs to it while some source lists it. It then drains: it gets no new requests, and is forgotten when
+    its last one ends.
+    """
+
+    def __init__(self, listed: Iterable[tuple[Role, URL]], session: aiohttp.ClientSession) -> None:
         self._session = session
+        self._engines = {key: EngineInstance(*key) for key in listed}
+        for engine in self.engines:
+            engine.sources.add(BY_ADDRESS)
+        self._watchers: dict[EngineInstance, asyncio.Task[None]] = {}
         self._reported: dict[EngineInstance, str] = {}
 
     @property
     def engines(self) -> list[EngineInstance]:
-        return [*self.prefill, *self.decode]
+        """All of them, draining or not."""
+        return list(self._engines.values())
 
-    async def usable(
-        self, engines: Sequence[EngineInstance], excluded: Collection[EngineInstance]
-    ) -> list[EngineInstance]:
-        """Those that are up. If none is, one may have come back since its last health check, so they are asked now."""
-        if closed := [engine for engine in candidates(engines, excluded) if engine.health is not Health.UP]:
-            await asyncio.gather(*(check_set_up(engine, self._session) for engine in closed))
-        return _up(engines, excluded)
+    def members(self, role: Role) -> list[EngineInstance]:
+        """Those of one role that are not draining."""
+        return [engine for engine in self._engines.values() if engine.role == role and engine.sources]
 
-    async def self_sufficient(self, excluded: Collection[EngineInstance]) -> list[EngineInstance]:
-        """For a request that one engine must serve alone: decode engines if they can prefill, else prefill engines."""
-        decoders = await self.usable(self.decode, excluded)
-        able = [engine for engine in decoders if not engine.why_no_prefill]
-        return able or (await self.usable(self.prefill, excluded) if self._has_pure_decoders() else [])
+    def find(self, role: Role, url: URL) -> EngineInstance | None:
+        return self._engines.get((role, url))
 
-    async def answering(self) -> list[EngineInstance]:
-        """Every engine that may have written an answer."""
-        pools = (self.decode, self.prefill) if self._has_pure_decoders() else (self.decode,)
-        return [engine for pool in pools for engine in await self.usable(pool, ())]
+    # Joining and leaving.
 
-    def _has_pure_decoders(self) -> bool:
-        return any(engine.why_no_prefill for engine in self.decode)
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Checks the engines' health while the block runs."""
+        for engine in self.engines:
+            self._watch(engine)
+        try:
+            yield
+        finally:
+            for watcher in self._watchers.values():
+                watcher.cancel()
+
+    def _watch(self, engine: EngineInstance) -> None:
+        self._watchers[engine] = asyncio.create_task(health.watch(engine, self._session, self._report_mismatches))
+
+    def add(self, role: Role, url: URL, source: str = BY_ADDRESS) -> None:
+        if (engine := self.find(role, url)) is None:
+            engine = self._engines[role, url] = EngineInstance(role, url)
+            self._watch(engine)
+        if not engine.sources:
+            logger.info("%s has joined", engine)
+        engine.sources.add(source)
+
+    def remove(self, engine: EngineInstance, source: str = BY_ADDRESS) -> None:
+        if engine.sources == {source}:
+            logger.info("%s is draining, with %d open requests", engine, engine.open_requests)
+        engine.sources.discard(source)
+        self._forget_if_drained(engine)
+
+    @contextlib.contextmanager
+    def using(self, *engines: EngineInstance) -> Iterator[None]:
+        """Keeps the engines in the fleet while the block runs. Nothing may be awaited between their choice and this."""
+        for engine in engines:
+            engine.open_requests += 1
+        try:
+            yield
+        finally:
+            for engine in engines:
+                engine.open_requests -= 1
+                self._forget_if_drained(engine)
+
+    def _forget_if_drained(self, engine: EngineInstance) -> None:
+        if not engine.sources and not engine.open_requests:
+            del self._engines[engine.role, engine.url]
+            self._watchers.pop(engine).cancel()
+            self._reported.pop(engine, None)
+            logger.info("%s has left", engine)
+
+    # Who can serve.
+
+    def up(self, role: Role, excluded: Collection[EngineInstance] = ()) -> list[EngineInstance]:
+        return [engine for engine in self.members(role) if engine.health is Health.UP and engine not in excluded]
+
+    async def recheck(self, role: Role, excluded: Collection[EngineInstance] = ()) -> None:
+        """If no engine of the role is up, one may have come back since its last health check, so they are asked now."""
+        if not self.up(role, excluded):
+            closed = [e for e in self.members(role) if e.health is Health.CLOSED and e not in excluded]
+            await asyncio.gather(*(health.check_set_up(engine, self._session) for engine in closed))
+
+    @property
+    def has_pure_decoders(self) -> bool:
+        """Whether prefill engines may have to serve the requests that need one engine."""
+        return any(engine.why_no_prefill for engine in self.members("decode"))
 
     def partners(self, decode: EngineInstance, excluded: Collection[EngineInstance] = ()) -> list[EngineInstance]:
         """The prefill engines whose KV this decode engine can use."""
-        return [engine for engine in _up(self.prefill, excluded) if not decode.mismatch(engine)]
+        return [engine for engine in self.up("prefill", excluded) if not decode.mismatch(engine)]
+
+    # Reports.
 
     def why_no_partner(self, decode: EngineInstance) -> str:
-        return "; ".join(f"{engine}: {engine.trouble or decode.mismatch(engine)}" for engine in self.prefill)
+        reasons = (f"{engine}: {engine.trouble or decode.mismatch(engine)}" for engine in self.members("prefill"))
+        return "; ".join(reasons) or "none is listed"
 
-    def state(self, engine: EngineInstance) -> str:
-        """Either "up" or why the engine gets no hand-offs, for /health."""
-        if engine.trouble:
-            return engine.trouble
+    def state(self, engine: EngineInstance) -> tuple[str, str]:
+        """One word for the engine's state, and why it gets no hand-offs, if that is so."""
+        if not engine.sources:
+            return "draining", "it is draining"
+        if engine.health is not Health.UP:
+            return "misconfigured" if engine.health is Health.MISCONFIGURED else "down", engine.trouble
+        if engine.ejection.is_active:
+            return "ejected", f"it is ejected: {engine.ejection.reason}"
+        return "up", self._lack_of_partners(engine)
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "type": engine.role,
+                "url": engine.address,
+                **dict(zip(("state", "detail"), self.state(engine), strict=True)),
+                "open_requests": engine.open_requests,
+                "fingerprint": json.loads(engine.info.fingerprint) if engine.info else {},
+                "schedulers": list(engine.schedulers),
+            }
+            for engine in self.engines
+        ]
+
+    def _lack_of_partners(self, engine: EngineInstance) -> str:
         if engine.role == "prefill":
-            others = _up(self.decode, ())
+            others = self.up("decode")
             mismatches = [decode.mismatch(engine) for decode in others]
         else:
-            others = _up(self.prefill, ())
+            others = self.up("prefill")
             mismatches = [engine.mismatch(prefill) for prefill in others]
         if mismatches and all(mismatches):
             return f"it gets no hand-offs, since it matches no {others[0].role} engine: {mismatches[0]}"
-        return "up"
+        return ""
 
-    def report_mismatches(self) -> None:
+    def _report_mismatches(self) -> None:
         """Logs each engine that is up and has no partner, once."""
-        for engine in _up(self.engines, ()):
-            if (state := self.state(engine)) != self._reported.get(engine, "up") and state != "up":
-                logger.warning("%s: %s", engine, state)
-            self._reported[engine] = state
-
-
-def _up(engines: Sequence[EngineInstance], excluded: Collection[EngineInstance]) -> list[EngineInstance]:
-    return [engine for engine in engines if engine.health is Health.UP and engine not in excluded]
+        for engine in self.up("prefill") + self.up("decode"):
+            if (lack := self._lack_of_partners(engine)) and lack != self._reported.get(engine):
+                logger.warning("%s: %s", engine, lack)
+            self._reported[engine] = lack

@@ -6,6 +6,8 @@ No probe passes through an engine's step loop, so a long prefill or a deep queue
 import asyncio
 import errno
 import itertools
+import math
+import time
 from collections.abc import Callable
 
 import aiohttp
@@ -14,7 +16,9 @@ from vllm_ascend_kv.proxy.engines import EngineInstance, Health
 from vllm_ascend_kv.proxy.identification import identify
 
 PROBE_INTERVAL_SECONDS = 1.0
+OVERDUE_SECONDS = 1.0  # Other engines are preferred while a probe takes longer.
 SILENCE_SECONDS = 12.0
+LAST_WORDS_SECONDS = 3.0  # How long a server whose scheduler has gone may take to send the rest of its answers.
 # A healthy engine's set-up is read again this often, as its address may come to lead to another without a failed probe.
 PROBES_PER_IDENTIFICATION = 30
 
@@ -26,14 +30,26 @@ _REFUSES = "it refuses connections"
 
 async def watch(engine: EngineInstance, session: aiohttp.ClientSession, identified_anew: Callable[[], None]) -> None:
     """Probes one engine until cancelled. Calls `identified_anew` each time that it has read the engine's set-up."""
+    alive_at = time.monotonic()
     for probe in itertools.count():
         identified = engine.health in (Health.UP, Health.MISCONFIGURED) and probe % PROBES_PER_IDENTIFICATION
-        schedulers = asyncio.gather(*(_scheduler_is_frozen(engine, address) for address in engine.schedulers))
+        began, addresses = time.monotonic(), list(engine.schedulers)
+        schedulers = asyncio.gather(*(_scheduler_is_frozen(engine, address) for address in addresses))
         (health, trouble), frozen = await asyncio.gather(_probe_server(engine, session), schedulers)
         if health is Health.UP and any(frozen):
             health, trouble = Health.STUCK, f"its scheduler was silent for {SILENCE_SECONDS:g} s"
         elif health is not Health.UP:
-            engine.schedulers.clear()  # It may come back at other addresses.
+            for address in itertools.compress(addresses, frozen):
+                del engine.schedulers[address]  # It may come back at other addresses.
+        now = time.monotonic()
+        # After SIGTERM, vLLM 0.23 refuses or ignores connections while its scheduler finishes the open requests.
+        # vLLM 0.35 refuses them once its scheduler has gone, and never ends the requests that are still open.
+        if trouble != _REFUSES or any(engine.schedulers.values()):
+            alive_at = now
+        if health is Health.STUCK:
+            engine.give_up_requests(silent_since=(began + now) / 2)
+        elif now > alive_at + LAST_WORDS_SECONDS:
+            engine.give_up_requests(silent_since=now - LAST_WORDS_SECONDS)
         if health is not Health.UP:
             engine.set_health(health, trouble)
         elif not identified:
@@ -56,6 +72,7 @@ async def check_set_up(engine: EngineInstance, session: aiohttp.ClientSession) -
 
 
 async def _probe_server(engine: EngineInstance, session: aiohttp.ClientSession) -> tuple[Health, str]:
+    engine.probe_due_at = time.monotonic() + OVERDUE_SECONDS
     try:
         async with asyncio.timeout(SILENCE_SECONDS), session.get(f"{engine.address}/health") as response:
             await response.read()
@@ -69,6 +86,8 @@ async def _probe_server(engine: EngineInstance, session: aiohttp.ClientSession) 
         return Health.CLOSED, _REFUSES if error.errno == errno.ECONNREFUSED else str(error)
     except aiohttp.ClientError as error:
         return Health.CLOSED, f"{type(error).__name__}: {error}"
+    finally:
+        engine.probe_due_at = math.inf
     if response.status == 200:
         return Health.UP, ""
     return Health.STUCK, f"/health answered HTTP {response.status}"

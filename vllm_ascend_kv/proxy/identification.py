@@ -1,6 +1,8 @@
 """Reads an engine's connector and role from its /metrics. A hand-off request could crash one that is set up wrongly."""
 
 import logging
+import math
+import re
 
 import aiohttp
 import msgspec
@@ -32,6 +34,7 @@ async def identify(engine: EngineInstance, session: aiohttp.ClientSession) -> st
         return f"its {INFO_METRIC} cannot be read: {error}"
     has_statistics = any(line.startswith("vllm:") for line in lines)
     engine.info = next((info for info in connectors if info.connector == "handoff"), None)
+    engine.cache_tokens = _cache_tokens(lines)
     was_hiding = engine.hides_connector
     engine.hides_connector = response.status == 200 and not has_statistics
     if engine.hides_connector and not was_hiding:
@@ -42,6 +45,15 @@ async def identify(engine: EngineInstance, session: aiohttp.ClientSession) -> st
     if has_statistics and not engine.info and not is_earlier_release:
         return f"it runs no hand-off connector of vllm-ascend-kv; {_HOW_TO_SELECT_OURS}"
     return ""
+
+
+def _cache_tokens(lines: list[str]) -> float:
+    """The size of the prefix cache, or of the first rank's under data parallelism."""
+    line = next((line for line in lines if line.startswith("vllm:cache_config_info{")), "")
+    if 'enable_prefix_caching="False"' in line:
+        return 0
+    sizes = re.findall(r'[{,](?:block_size|num_gpu_blocks)="(\d{1,12})"', line)
+    return math.prod(map(int, sizes)) if len(sizes) == 2 else math.inf
 
 
 def _connectors(lines: list[str]) -> list[EngineInfo]:

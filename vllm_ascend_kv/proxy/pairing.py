@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 
 from vllm_ascend_kv.proxy.engines import EngineInstance
 from vllm_ascend_kv.proxy.errors import ErrorReply
-from vllm_ascend_kv.rendezvous.tickets import Pairing, Registration
+from vllm_ascend_kv.rendezvous.tickets import Pairing, Registration, Setback
 
 MAX_REGISTRATIONS = 65536
 LATE_PREFILL_REGISTRATION_SECONDS = 2.0
@@ -50,6 +50,8 @@ class Transfer:
         self.engines = {"prefill": prefill, "decode": decode}
         self.claims = claims
         self.paired = False
+        self.setback: Setback | None = None  # The first that D has reported.
+        self.has_setback = asyncio.Event()
         self._registrations: dict[tuple[str, str], PendingRegistration] = {}  # By role and id.
         # Unsettled registrations by prompt digest. For any digest, one of the two queues is empty.
         self._waiting_prefills: defaultdict[str, deque[PendingRegistration]] = defaultdict(deque)
@@ -77,6 +79,10 @@ class Transfer:
             waiting[registration.ticket.digest].append(pending)
             self._pair(registration.ticket.digest)
         return pending
+
+    def note_setback(self, setback: Setback) -> None:
+        self.setback = self.setback or setback
+        self.has_setback.set()
 
     def prefill_ended(self) -> None:
         """P has answered. It registers from another thread, which its answer can overtake, so D waits a bit longer."""

@@ -1,24 +1,33 @@
 """Reads and edits what engines answer. Everything that needs no edit passes as the bytes it came in."""
 
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from vllm_ascend_kv.proxy.errors import ErrorReply
-from vllm_ascend_kv.proxy.requests import PARAMS, RESPONSES, decode_fields
+from vllm_ascend_kv.proxy import routes, usage
+from vllm_ascend_kv.proxy.errors import ANTHROPIC_ERRORS, ErrorReply
+from vllm_ascend_kv.proxy.requests import PARAMS, decode_fields
+from vllm_ascend_kv.proxy.usage import PromptUsage
 
 EVENT_END = b"\n\n"
 MAX_EVENT_BYTES = 256 << 20
 _MAX_OPENING_CHOICES_BYTES = 4096  # Longer `choices` hold more than a role.
 
 # Quotes inside a JSON string are escaped, so generated text cannot look like these.
-_CACHED_TOKENS = b'"cached_tokens":'
-_RECOMPUTED = b'"stop_reason":"recomputed"'
+_RECOMPUTED = re.compile(rb'"stop_reason":"recomputed"')
+_ABORTED = re.compile(rb'"finish_reason":"abort"')
 _PARAMS = f'"{PARAMS}":'.encode()
-_USAGE_DETAILS = ("prompt_tokens_details", "input_tokens_details")
-_OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
+# The events that may show an abort on the other routes, where tools' arguments and metadata can look like anything.
+_ENDINGS = {
+    routes.RESPONSES: re.compile(rb'"status":"cancelled"'),
+    routes.MESSAGES: re.compile(rb'"type":"message_delta"'),
+}
+_TOKENLESS_EVENTS: tuple[str, ...] = ("response.created", "response.queued", "response.in_progress")
+_TOKENLESS_EVENTS += ("message_start", "ping", "message_stop")
+_ANTHROPIC_STATUSES = {kind: status for status, kind in ANTHROPIC_ERRORS.items()}
 
 
 async def whole_events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
@@ -51,7 +60,9 @@ def starts_the_answer(events: bytes) -> bool:
         match {name: _parsed(fields[name]) for name in ("error", "type", "choices") if name in fields}:
             case {"error": {"code": int(status)}} if 400 <= status < 600:
                 raise ErrorReply(status, data)
-            case {"type": kind} if kind in _OPENING_EVENTS:
+            case {"type": "error", "error": {"type": str(kind)}}:
+                raise ErrorReply(_ANTHROPIC_STATUSES.get(kind, 500), data)
+            case {"type": kind} if kind in _TOKENLESS_EVENTS:
                 continue
             case {"choices": []}:
                 continue
@@ -70,7 +81,10 @@ def error_event(route: str, error: ErrorReply) -> bytes:
             pass
         case _:
             document = {"error": {"message": str(error), "code": error.status}}
-    if route == RESPONSES:
+    if route == routes.MESSAGES:
+        event = {"type": "error", "error": {"type": "api_error", **document["error"]}}
+        return b"event: error\ndata: " + msgspec.json.encode(event) + EVENT_END
+    if route == routes.RESPONSES:
         event = {"type": "error", "message": document["error"].get("message"), **document}
         return b"event: error\ndata: " + msgspec.json.encode(event) + EVENT_END
     return b"data: " + msgspec.json.encode(document) + EVENT_END + b"data: [DONE]" + EVENT_END
@@ -82,62 +96,82 @@ def split_before_cut(events: bytes) -> tuple[bytes, bytes]:
 
 
 def is_cut_short(document: bytes) -> bool:
-    return _RECOMPUTED in document
+    return _RECOMPUTED.search(document) is not None
 
 
-def reports_cached_tokens(data: bytes) -> bool:
-    return _CACHED_TOKENS in data
+def is_aborted(route: str, document: bytes) -> bool:
+    """Whether an answer that came with HTTP 200 says, in its route's way, that the engine aborted the request."""
+    if route == routes.MESSAGES:
+        fields = _fields_of(document)
+        return "content" in fields and _parsed(fields.get("stop_reason", b"")) is None
+    if route == routes.RESPONSES:
+        return (
+            bool(_ENDINGS[route].search(document)) and _parsed(_fields_of(document).get("status", b"")) == "cancelled"
+        )
+    return route in routes.WITH_CHOICES and _ABORTED.search(document) is not None
 
 
-def split_before_cached_tokens(events: bytes) -> tuple[bytes, bytes]:
+def split_before_abort(route: str, events: bytes) -> tuple[bytes, bytes]:
+    """Splits ahead of the event that ends an aborted request."""
+    if route in routes.WITH_CHOICES:
+        return _split_before(events, _ABORTED)
+    earlier, rest = _split_before(events, _ENDINGS[route]) if route in _ENDINGS else (events, b"")
+    for line in rest.split(b"\n"):
+        fields = _fields_of(line.removeprefix(b"data:")) if line.startswith(b"data:") else {}
+        if "response" in fields and is_aborted(route, bytes(fields["response"])):
+            return earlier, rest
+        if _parsed(fields.get("type", b"")) == "message_delta":
+            match _parsed(fields.get("delta", b"")), _parsed(fields.get("usage", b"")):
+                case ({"stop_reason": None}, _) | (_, {"output_tokens": 0}):
+                    return earlier, rest
+    return events, b""
+
+
+def reports_cache_use(data: bytes) -> bool:
+    return usage.MARKER.search(data) is not None
+
+
+def split_before_cache_use(events: bytes) -> tuple[bytes, bytes]:
     """Splits ahead of the first event that reports cached tokens."""
-    return _split_before(events, _CACHED_TOKENS)
+    return _split_before(events, usage.MARKER)
 
 
-def _split_before(events: bytes, marker: bytes) -> tuple[bytes, bytes]:
-    if marker not in events:
+def _split_before(events: bytes, marker: re.Pattern[bytes]) -> tuple[bytes, bytes]:
+    if not (found := marker.search(events)):
         return events, b""
-    earlier, end, _ = events[: events.index(marker)].rpartition(EVENT_END)
+    earlier, end, _ = events[: found.start()].rpartition(EVENT_END)
     return earlier + end, events[len(earlier + end) :]
 
 
 def needs_editing(data: bytes) -> bool:
-    return _CACHED_TOKENS in data or _PARAMS in data
+    return _PARAMS in data or reports_cache_use(data)
 
 
-def cached_tokens_of(reply: bytes) -> int:
-    if isinstance(usage := _parsed(_fields_of(reply).get("usage", b"")), dict):
-        for name in _USAGE_DETAILS:
-            match usage.get(name):
-                case {"cached_tokens": int(count)}:
-                    return count
-    return 0
+def usage_of(reply: bytes) -> PromptUsage:
+    return PromptUsage.of(_parsed(_fields_of(reply).get("usage", b"")))
 
 
-def edit_document(document: bytes, cached_tokens: int | None) -> bytes:
-    """Removes the transfer parameters and, unless it is None, puts `cached_tokens` in the usage."""
+def edit_document(document: bytes, on_prefill: PromptUsage | None) -> bytes:
+    """Removes the transfer parameters and, unless that is None, puts P's cache figures in the usage."""
     if not (fields := _fields_of(document)):
         return document
-    if response := _fields_of(fields.get("response", b"")):  # An event of the Responses API.
-        fields["response"] = _edited(response, cached_tokens)
-    return msgspec.json.encode(_edited(fields, cached_tokens))
+    for name in ("response", "message"):  # Events of the Responses and Messages APIs wrap the answer.
+        if wrapped := _fields_of(fields.get(name, b"")):
+            fields[name] = _edited(wrapped, on_prefill)
+    return msgspec.json.encode(_edited(fields, on_prefill))
 
 
-def _edited(fields: dict[str, Any], cached_tokens: int | None) -> dict[str, Any]:
+def _edited(fields: dict[str, Any], on_prefill: PromptUsage | None) -> dict[str, Any]:
     fields.pop(PARAMS, None)
-    if cached_tokens is not None and isinstance(usage := _parsed(fields.get("usage", b"")), dict):
-        for details in map(usage.get, _USAGE_DETAILS):
-            if isinstance(details, dict) and "cached_tokens" in details:
-                details["cached_tokens"] = cached_tokens
-                if details.get("cached_tokens_per_turn"):
-                    details["cached_tokens_per_turn"][0] = cached_tokens
-        fields["usage"] = usage
+    if on_prefill is not None and isinstance(figures := _parsed(fields.get("usage", b"")), dict):
+        on_prefill.put_into(figures)
+        fields["usage"] = figures
     return fields
 
 
-def edit_events(events: bytes, cached_tokens: int | None) -> bytes:
+def edit_events(events: bytes, on_prefill: PromptUsage | None) -> bytes:
     return b"\n".join(
-        b"data: " + edit_document(line.removeprefix(b"data:"), cached_tokens)
+        b"data: " + edit_document(line.removeprefix(b"data:"), on_prefill)
         if line.startswith(b"data:") and needs_editing(line)
         else line
         for line in events.split(b"\n")

@@ -2,16 +2,15 @@
 
 import codecs
 import itertools
+import re
 from typing import Any
 
 import msgspec
 
 from vllm_ascend_kv.proxy.errors import ErrorReply
+from vllm_ascend_kv.proxy.routes import CHAT, COMPLETIONS, COMPUTED_ALONE, HANDED_OFF, MESSAGES, RESPONSES
 from vllm_ascend_kv.rendezvous.tickets import MAX_CLAIMS
 
-COMPLETIONS = "/v1/completions"
-CHAT = "/v1/chat/completions"
-RESPONSES = "/v1/responses"
 PARAMS = "kv_transfer_params"
 
 # A decoded field or value takes many times its bytes in time and memory, so their number is limited as well.
@@ -22,12 +21,14 @@ _ONE_TOKEN: dict[str, dict[str, Any]] = {
     COMPLETIONS: {"max_tokens": 1},
     CHAT: {"max_completion_tokens": 1},
     RESPONSES: {"max_output_tokens": 1, "store": False},
+    MESSAGES: {"max_tokens": 1},
 }
 _DECODE_ONLY = {"stream", "stream_options", "n", "best_of", "max_tokens", "min_tokens", "structured_outputs"}
 _DECODE_ONLY |= {"logprobs", "top_logprobs"}  # Those of P's unused token can be NaN, which fails its reply.
 _ANSWER_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_PROMPT_PARTS = ("model", "cache_salt", "tools", "instructions", "prompt", "messages", "input")
+_PROMPT_PARTS = ("model", "cache_salt", "tools", "documents", "system", "instructions", "prompt", "messages", "input")
 _PROMPTS = ("prompt", "prompt_embeds", "messages", "input")
+_MEDIA = re.compile(rb'"(?:\w+_url|\w+_embeds|input_audio|source|file_id)"\s*:')
 
 
 class TooMany(ValueError):
@@ -62,12 +63,13 @@ def _has_too_many_values(document: bytes) -> bool:
 
 
 class ClientRequest:
-    """A request's body, decoded no further than routing needs."""
+    """A request's body, decoded no further than routing needs. One that is not meant to be JSON passes unread."""
 
-    def __init__(self, route: str, body: bytes) -> None:
+    def __init__(self, route: str, body: bytes, *, is_json: bool = True) -> None:
         self.route = route
+        self._unread = None if is_json else body
         try:
-            self._fields = decode_fields(body.removeprefix(codecs.BOM_UTF8))
+            self._fields = decode_fields(body.removeprefix(codecs.BOM_UTF8)) if is_json else {}
             self._fields.pop(PARAMS, None)
             if self._raw("vllm_xargs").startswith(b"{"):  # vLLM merges these with the transfer parameters.
                 extras = decode_fields(self._fields["vllm_xargs"])
@@ -82,7 +84,8 @@ class ClientRequest:
         samples = self._samples()
         self.samples = samples or 1
         self.continues_a_response = route == RESPONSES and self._is_given("previous_response_id")
-        self.suits_a_handoff = samples is not None and not self._needs_one_engine()
+        self.runs_the_model = route in HANDED_OFF or route in COMPUTED_ALONE
+        self.suits_a_handoff = route in HANDED_OFF and samples is not None and not self._needs_one_engine()
 
     def field(self, name: str) -> Any:
         """The decoded value, or None. It is also None if it is nested too deeply, or is a prompt too big to decode."""
@@ -100,8 +103,14 @@ class ClientRequest:
         return [name for name in self._fields if self._is_given(name)]
 
     def prompt(self) -> bytes:
-        """Bytes that begin alike when the prompts' tokens do."""
-        return b"".join(self._fields.get(name, b"") for name in _PROMPT_PARTS)
+        """Bytes that begin alike when the prompts' tokens do. A next turn lacks the closing quote or bracket."""
+        if self.route not in HANDED_OFF:
+            return b""
+        return b"".join(self._fields.get(name, b"") for name in _PROMPT_PARTS)[:-1]
+
+    def has_media(self, part: bytes) -> bool:
+        """Whether this part of `prompt` may stand for many more tokens than its length suggests."""
+        return self._is_given("prompt_embeds") or _MEDIA.search(part) is not None
 
     def prefill_body(self, params: dict[str, Any] | None) -> bytes:
         """The request for P: one sample of one token, not streamed."""
@@ -115,6 +124,8 @@ class ClientRequest:
         return msgspec.json.encode(fields)
 
     def decode_body(self, params: dict[str, Any] | None, **more: Any) -> bytes:
+        if self._unread is not None:
+            return self._unread
         return msgspec.json.encode({**self._fields, **more, **({PARAMS: params} if params else {})})
 
     def _is_cut_to_fit(self) -> bool:
@@ -143,7 +154,7 @@ class ClientRequest:
 
     def _samples(self) -> int | None:
         """The request's `n`. None if it is invalid, in which case one engine gets the request and says why."""
-        if self.route == RESPONSES or not self._is_given("n"):
+        if self.route not in (COMPLETIONS, CHAT) or not self._is_given("n"):
             return 1
         try:
             samples = msgspec.json.decode(self._raw("n"), type=int, strict=False)

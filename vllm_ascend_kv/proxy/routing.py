@@ -1,44 +1,51 @@
-"""Chooses a request's engines: P by its queue and the prefixes that it may have cached, D by its open sequences."""
+"""Chooses among the engines that could serve a request: P by its work, D by the conversation and its open sequences."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import xxhash
 
-from vllm_ascend_kv.proxy.engines import EngineInstance, Health
+from vllm_ascend_kv.proxy.engines import EngineInstance
+from vllm_ascend_kv.proxy.prefixes import Prefix, Prompt
 
-BYTES_PER_TOKEN = 4  # The proxy has no tokenizer; an estimate is enough to compare engines.
-SHORTEST_PREFIX_BYTES = 256
+# A conversation's D may have this many times the open sequences of the least loaded D, and this many more.
+MAX_LOAD_RATIO = 1.25
+MAX_LOAD_EXCESS = 2
 
 _turns = itertools.count(1)
 
 
-def prefixes_of(prompt: bytes) -> Iterator[tuple[int, int]]:
-    """(length, hash) of ever longer prefixes. The steps grow, so a huge prompt has only a few dozen."""
-    view, digest, start, end = memoryview(prompt), 0, 0, SHORTEST_PREFIX_BYTES
-    while end <= len(prompt):
-        digest = xxhash.xxh3_64_intdigest(view[start:end], digest)
-        yield end, digest
-        start, end = end, end + max(SHORTEST_PREFIX_BYTES, end // 8)
+def preferring(engines: list[EngineInstance], *wishes: Callable[[EngineInstance], object]) -> list[EngineInstance]:
+    """Narrows the engines down by each wish in turn, but skips a wish that would leave none."""
+    for wish in wishes:
+        if len(engines) > 1:
+            engines = [engine for engine in engines if wish(engine)] or engines
+    return engines
 
 
-def candidates(engines: Iterable[EngineInstance], excluded: Collection[EngineInstance]) -> list[EngineInstance]:
-    """The healthy ones. Failing that, a closed one may have just come back, and trying it costs little."""
-    allowed = [engine for engine in engines if engine not in excluded]
-    return [e for e in allowed if e.health is Health.UP] or [e for e in allowed if e.health is Health.CLOSED]
-
-
-def choose_prefill(engines: Sequence[EngineInstance], prompt: bytes) -> tuple[EngineInstance, int]:
+def choose_prefill(engines: Sequence[EngineInstance], prompt: Prompt) -> tuple[EngineInstance, int]:
     """The engine that should finish this prompt first, and the tokens that it will have to compute."""
-    prefixes = list(prefixes_of(prompt))
-    work = {engine: (len(prompt) - engine.known_bytes(prefixes)) // BYTES_PER_TOKEN + 1 for engine in engines}
+    work = {engine: prompt.tokens_after(engine.prompts.known_bytes(prompt)) for engine in engines}
     chosen = min(engines, key=lambda engine: (engine.load + work[engine], engine.last_turn))
     chosen.last_turn = next(_turns)
-    chosen.remember(prefixes)
+    chosen.prompts.add(prompt)
     return chosen, work[chosen]
 
 
-def choose_decode(engines: Sequence[EngineInstance]) -> EngineInstance:
+def choose_decode(engines: Sequence[EngineInstance], prompt: Prompt, conversation: Prefix | None) -> EngineInstance:
+    """Of the engines that are not overloaded, the one that has most of the conversation, or else its home.
+
+    The home comes from rendezvous hashing, so proxies agree on it, and few homes move when the fleet changes.
+    """
     chosen = min(engines, key=lambda engine: (engine.load, engine.last_turn))
+    if conversation and len(engines) > 1:
+
+        def claim(engine: EngineInstance) -> tuple[int, int]:
+            known = engine.prompts.known_bytes(prompt)
+            lot = xxhash.xxh3_64_intdigest(engine.address.encode(), conversation.digest)
+            return known if known >= conversation.length else 0, lot
+
+        bound = chosen.load * MAX_LOAD_RATIO + MAX_LOAD_EXCESS
+        chosen = max((engine for engine in engines if engine.load <= bound), key=claim)
     chosen.last_turn = next(_turns)
     return chosen

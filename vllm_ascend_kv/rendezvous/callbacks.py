@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from vllm_ascend_kv.metrics import Failure
-from vllm_ascend_kv.rendezvous.tickets import CALLBACK_HOLD_SECONDS, Pairing, Registration, Ticket
+from vllm_ascend_kv.rendezvous.tickets import CALLBACK_HOLD_SECONDS, Pairing, Registration, Setback, Ticket
 
 logger = logging.getLogger("vllm.ascend_kv")
 
@@ -67,6 +67,14 @@ class CallbackClient:
 
         self._spawn(run(), answered)
 
+    def report(self, url: str, setback: Setback) -> None:
+        """Tell our proxy, whose callback is at `url`. Nothing depends on its answer."""
+
+        async def run() -> None:
+            await self._post(f"{url}/setback", setback, self._lease)
+
+        self._spawn(run(), lambda _: None)
+
     def ask_metaserver(self, url: str, params: dict[str, Any], ended: Callable[[Failure | None], None]) -> None:
         """Have a metaserver send the request to P with `params`. `ended` gets None if it says that P has finished."""
 
@@ -77,7 +85,7 @@ class CallbackClient:
 
         self._spawn(run(), ended)
 
-    async def _post(self, url: str, body: Registration | dict[str, Any], seconds: float) -> bytes | Failure | None:
+    async def _post(self, url: str, body: msgspec.Struct | dict[str, Any], seconds: float) -> bytes | Failure | None:
         """The reply's body, or None for 202."""
         # Servers drop idle connections after as little as 5 s, and a POST that meets such a one is lost.
         self._session = self._session or aiohttp.ClientSession(

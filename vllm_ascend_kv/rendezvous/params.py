@@ -31,6 +31,7 @@ class _RawParams(_ChildParams):
     do_remote_decode: bool | None = None
     do_remote_prefill: bool | None = None
     invitation: Invitation | None = None
+    proxy_request_id: Annotated[str, msgspec.Meta(max_length=256)] = ""
     metaserver: Url | None = None
     prefill_failed: Annotated[str, msgspec.Meta(max_length=500)] | None = None
     batch_kv_transfer_params: Annotated[dict[str, _ChildParams], msgspec.Meta(max_length=MAX_BATCH)] | None = None
@@ -44,6 +45,7 @@ class TransferParams(NamedTuple):
     tickets: list[Ticket]  # P's on D, behind a P-first router. D's on P, behind a metaserver.
     metaserver: str | None
     prefill_failed: str | None  # Why our proxy has no P for this request.
+    proxy_request_id: str = ""
 
 
 class TransferParamsParser:
@@ -74,12 +76,14 @@ class TransferParamsParser:
             if not self._trust.enabled:
                 self._check_url(params.invitation.callback)
         if params.do_remote_decode:
-            return TransferParams(True, params.invitation, tickets, metaserver=None, prefill_failed=None)
+            return TransferParams(True, params.invitation, tickets, None, None, params.proxy_request_id)
         if params.metaserver:
             self._check_url(params.metaserver)
         if not (params.invitation or tickets or params.metaserver or params.prefill_failed):
             raise ValueError("do_remote_prefill comes with no ticket, invitation or metaserver")
-        return TransferParams(False, params.invitation, tickets, params.metaserver, params.prefill_failed)
+        return TransferParams(
+            False, params.invitation, tickets, params.metaserver, params.prefill_failed, params.proxy_request_id
+        )
 
     def peer_of(self, ticket: Ticket) -> Peer:
         """The scheduler that issued the ticket. Raises ValueError if the signature or the address is wrong."""

@@ -6,6 +6,8 @@ and answers:
     200  a `Pairing`
     202  nothing yet, after at most `CALLBACK_HOLD_SECONDS`; the engine posts the same registration again
     4xx  the transfer is unknown or over; the body says why
+
+If D then gets no KV, it posts a `Setback` to the callback's `/setback`.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +21,8 @@ CALLBACK_HOLD_SECONDS = 4.0
 MAX_CLAIMS = 16384
 # In D's `kv_transfer_params`: the proxy completes the answer if vllm-ascend's recompute scheduler ends the request.
 RESUBMITS = "resubmits"
+# In both engines' `kv_transfer_params`: the id by which the client and the proxy know the request. Only for the log.
+REQUEST_ID = "proxy_request_id"
 # The key under which our proxy nests its parameters when it cannot tell which connector an engine runs. At the top
 # level they could crash another package's connector.
 SEALED = "ascend_kv"
@@ -79,6 +83,17 @@ class Pairing(msgspec.Struct, frozen=True):
 
     ticket: Ticket | None = None
     claims: Claims = 0
+
+
+class Setback(Signed, frozen=True):
+    """D's word to our proxy that a hand-off has failed. Its `kv_load_failure_policy` decides what follows."""
+
+    transfer: Name
+    cause: Name
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.detail}"
 
 
 def prefill_params(invitation: Invitation) -> dict[str, Any]:

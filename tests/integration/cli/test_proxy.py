@@ -6,10 +6,12 @@ import sys
 
 import aiohttp
 import pytest
+import typer
 
 from harness.serving.proxy import Proxy
 from harness.serving.stub_engine import StubEngine
 from tests.support.routers.stub_deployment import in_event_loop, until
+from vllm_ascend_kv.cli.proxy import proxy as proxy_command
 
 
 @pytest.mark.parametrize("signals", [1, 2])
@@ -36,11 +38,23 @@ async def test_one_signal_lets_open_requests_finish_and_a_second_does_not(signal
                 assert (await request).status == 200 and d.calls[0].pairings[0].result().ticket.boot == "p"
             else:
                 proxy.process.send_signal(signal.SIGINT)
-                with pytest.raises(aiohttp.ServerDisconnectedError):
-                    await request
+                assert (await request).status == 503 and "shut down" in await request.result().text()
         await until(lambda: proxy.process.poll() is not None)
         assert proxy.process.returncode == 0 and "Traceback" not in proxy.log()
     await asyncio.gather(p.stop(), d.stop())
+
+
+@pytest.mark.parametrize(
+    ("flags", "hint"),
+    [
+        ({}, "--admin-port to add"),
+        ({"admin_port": 8000}, "must differ"),
+        ({"admin_port": 0, "decode": ["dns+https://localhost"]}, "cannot use HTTPS"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(flags, hint):
+    with pytest.raises(typer.BadParameter, match=hint):
+        proxy_command(**flags)
 
 
 def test_a_taken_port_is_a_plain_error_and_no_engine_library_is_imported():

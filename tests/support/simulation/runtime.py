@@ -129,6 +129,9 @@ class CallbackClient:
 
         runtime.after(runtime.latency(), None, runtime.on_register, role, ticket, reply)
 
+    def report(self, url, setback):
+        pass
+
     def close(self):
         pass
 

@@ -122,6 +122,38 @@ async def test_a_chat_without_a_limit_goes_on_to_the_models_even_if_a_p_fails():
         assert text_of(documents(answer)) == "".join(f"{token} " for token in range(3, 30)) and not failures
 
 
+@pytest.mark.parametrize(
+    "malformed",
+    [b"data: {not JSON\n\n", *map(event, ({"choices": 1}, {"choices": [1]}, {"choices": [{"token_ids": "ab"}]}))],
+)
+@in_event_loop
+async def test_a_malformed_event_passes_and_its_stream_is_not_continued(malformed):
+    async def send(engine, call):
+        stream = await call.open_stream()
+        await engine.meet(call)
+        token = event({"choices": [{"text": "3 ", "token_ids": [3], "prompt_token_ids": PROMPT}]})
+        await stream.write(token + malformed + event({"choices": [{"stop_reason": "recomputed"}]}))
+        return stream
+
+    async with deployment(metrics=METRICS) as proxy:
+        proxy.decode[0].behaviour = send
+        _, answer = await proxy.post(stream=True)
+        assert malformed in answer and b"The answer is incomplete" in answer and len(proxy.decode[0].calls) == 1
+
+
+@in_event_loop
+async def test_other_weights_never_finish_an_answer():
+    def engine(role, weights):
+        return metrics_of(EngineInfo("handoff", role, f'{{"weights":"{weights}"}}', "", "recompute", "30"))
+
+    metrics = [engine(role, weights) for role in ("kv_producer", "kv_consumer") for weights in "ab"]
+    async with deployment(prefill=2, decode=2, metrics=metrics) as proxy:
+        with_behaviour(proxy, counting(cut_after=2))
+        proxy.prefill[1].behaviour, proxy.decode[1].behaviour = proxy.prefill[0].behaviour, proxy.decode[0].behaviour
+        _, answer = await proxy.post(stream=True, max_tokens=7)
+        assert text_of(documents(answer)) == "3 4 5 6 7 8 9 " and not proxy.decode[1].calls
+
+
 @in_event_loop
 async def test_a_server_with_a_default_penalty_is_not_continued():
     info = EngineInfo("handoff", "kv_consumer", "{}", "", "recompute", "30", "presence_penalty,temperature")

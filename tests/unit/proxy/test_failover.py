@@ -14,10 +14,7 @@ AHEAD_OF_ANY_TOKEN = (
     + event({"choices": [{"delta": {"role": "assistant", "content": ""}, "finish_reason": None}]})
 )
 
-
-@pytest.fixture(autouse=True)
-def frequent_probes(monkeypatch):
-    monkeypatch.setattr(health, "PROBE_INTERVAL_SECONDS", 0.01)
+pytestmark = pytest.mark.usefixtures("frequent_probes")
 
 
 async def hang_up(engine, call):
@@ -101,12 +98,14 @@ async def test_a_failed_d_is_replaced(fault):
 
 
 @in_event_loop
-async def test_a_request_that_fails_everywhere_is_tried_twice():
-    async with deployment(prefill=3, decode=3) as proxy:
+async def test_a_request_that_fails_everywhere_is_tried_three_times_and_ejects_no_engine():
+    async with deployment(prefill=2, decode=4) as proxy:
         for d in proxy.decode:
             d.behaviour = refuse(500, "load error")
-        assert await proxy.post() == (500, b'{"error": {"message": "load error", "code": 500}}')
-        assert sum(len(d.calls) for d in proxy.decode) == 2
+        for _ in range(8):
+            assert await proxy.post() == (500, b'{"error": {"message": "load error", "code": 500}}')
+        assert sum(len(d.calls) for d in proxy.decode) == 8 * 3
+        assert await proxy.metric("engine_up") == 6
 
 
 @in_event_loop

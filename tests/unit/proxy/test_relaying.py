@@ -14,6 +14,7 @@ from tests.support.routers.stub_deployment import deployment, documents, hang, i
         ("completions", {"n": "2", "max_tokens": 9, "min_tokens": 5}, {"max_tokens": 1}),
         ("chat/completions", {"max_tokens": 9, "max_completion_tokens": 9}, {"max_completion_tokens": 1}),
         ("responses", {"max_output_tokens": 9, "store": True}, {"max_output_tokens": 1, "store": False}),
+        ("messages", {"max_tokens": 9, "min_tokens": 5}, {"max_tokens": 1}),
     ],
 )
 @in_event_loop
@@ -86,7 +87,7 @@ async def test_a_stored_response_is_found_on_the_engine_that_has_it():
     async with deployment(decode=3) as proxy:
         proxy.decode[0].behaviour = proxy.decode[2].behaviour = refuse(404)
         assert (await proxy.complete("/v1/responses", previous_response_id="resp_1"))["choices"] == [{"text": "d1"}]
-        for method, path in [("GET", "responses/resp_1?a=1"), ("POST", "responses/resp_1/cancel"), ("GET", "models")]:
+        for method, path in [("GET", "responses/resp_1?a=1"), ("POST", "responses/resp_1/cancel")]:
             assert "d1" in await (await proxy.client.request(method, f"/v1/{path}")).text()
             assert proxy.decode[1].calls[-1].request.path_qs == f"/v1/{path}"
         proxy.decode[1].behaviour = refuse(404)
@@ -145,7 +146,7 @@ async def test_a_leaving_client_cancels_both_upstream_requests(tokens_sent):
 @pytest.mark.parametrize(("p_reports", "client_sees"), [(32, 32), (None, 0)])
 @in_event_loop
 async def test_usage_has_ps_cache_hits_and_only_usage_waits_for_p(p_reports, client_sees, monkeypatch):
-    monkeypatch.setattr("vllm_ascend_kv.proxy.attempts.PREFILL_REPLY_SECONDS", 100)
+    monkeypatch.setattr("vllm_ascend_kv.proxy.handoff.PREFILL_REPLY_SECONDS", 100)
     token_arrived = asyncio.Event()
 
     async def reply_last(engine, call):

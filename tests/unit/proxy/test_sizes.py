@@ -14,7 +14,9 @@ from vllm_ascend_kv.engine_info import EngineInfo
 from vllm_ascend_kv.proxy import replies
 from vllm_ascend_kv.proxy.continuation import can_continue
 from vllm_ascend_kv.proxy.errors import ErrorReply
-from vllm_ascend_kv.proxy.requests import CHAT, COMPLETIONS, MAX_FIELDS, MAX_VALUES, RESPONSES, ClientRequest
+from vllm_ascend_kv.proxy.requests import MAX_FIELDS, MAX_VALUES, ClientRequest
+from vllm_ascend_kv.proxy.routes import CHAT, COMPLETIONS, RESPONSES
+from vllm_ascend_kv.proxy.usage import PromptUsage
 
 MANY_FIELDS = b"{%s}" % b",".join(b'"%x":0' % number for number in range(100 * MAX_FIELDS))
 MANY_VALUES = b"[%s{}]" % (b"{}," * MAX_VALUES)
@@ -69,8 +71,8 @@ def test_tools_of_any_depth_are_refused_or_pass_both_ways():
             passed.append(depth)
         echo = b'{%s,"usage":{"input_tokens_details":{"cached_tokens":0}}}' % tools
         event = b'data: {"type":"response.completed","response":%s}\n\n' % echo
-        assert replies.starts_the_answer(event) and tools in replies.edit_events(event, 1)
-        assert replies.cached_tokens_of(echo) == 0
+        assert replies.starts_the_answer(event) and tools in replies.edit_events(event, PromptUsage(read=1))
+        assert replies.usage_of(echo).read == 0
     assert 100 < passed[-1] < 100_000
 
 
@@ -91,7 +93,9 @@ def test_a_large_event_is_searched_once(monkeypatch):
 def test_a_large_event_passes_undecoded():
     event = b'data: {"choices":%s,"usage":{"prompt_tokens_details":{"cached_tokens":0}}}\n\n' % MANY_VALUES
     with allocating_at_most(6 * len(event)):
-        assert replies.starts_the_answer(event) and b'"cached_tokens":7' in replies.edit_events(event, 7)
+        assert replies.starts_the_answer(event) and b'"cached_tokens":7' in replies.edit_events(
+            event, PromptUsage(read=7)
+        )
 
 
 def test_an_event_without_end_is_given_up(monkeypatch):

@@ -21,7 +21,7 @@ from vllm_ascend_kv.handoff.messages import OfferKey
 from vllm_ascend_kv.identity.prompts import lacks_media, prompt_digest
 from vllm_ascend_kv.metrics import Failure
 from vllm_ascend_kv.rendezvous.params import TransferParams
-from vllm_ascend_kv.rendezvous.tickets import Pairing, Ticket
+from vllm_ascend_kv.rendezvous.tickets import Invitation, Pairing, Setback, Ticket
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -31,6 +31,13 @@ if TYPE_CHECKING:
 
 # Our proxy watches P's health itself, so while it says to wait, P is only slow.
 PROXY_PATIENCE_FACTOR = 30
+MAX_SETBACK_CHARACTERS = 500
+# What our proxy is told where the claim has no failure of its own.
+_LOAD_FAILED = Failure("load_failed", "the log of D's workers says why")
+_NOT_LOADED = {
+    ClaimStage.MISSED: Failure("missed", "P had no offer for this prompt"),
+    ClaimStage.DECLINED: Failure("declined", "D was full of KV for its own peers"),
+}
 
 
 class DecodeSide:
@@ -51,6 +58,7 @@ class DecodeSide:
         self.book = ClaimBook(context.protocol, context.fingerprint)
         self._local_hits: dict[str, int] = {}  # By request, from its match until its allocation.
         self._loads: dict[str, tuple[Request, int]] = {}  # Each unreported load's request and end token.
+        self._invitations: dict[str, Invitation] = {}  # By request, until it ends or our proxy is told of a setback.
         self._step = HandoffMetadata()
         # With prefix caching and plain attention, a prompt that one of `n` samples loads is a local hit for the others.
         is_plain = not any(group.recurrent or group.reach is not None for group in context.groups)
@@ -88,6 +96,7 @@ class DecodeSide:
         elif params.invitation:
             key = OfferKey(params.invitation.transfer, digest)
             claim = self.book.add(request.request_id, key, now, wait * PROXY_PATIENCE_FACTOR)
+            self._invitations[request.request_id] = params.invitation
             context.callbacks.register(
                 params.invitation.callback, "decode", context.ticket(key), lambda outcome: self._paired(claim, outcome)
             )
@@ -149,6 +158,7 @@ class DecodeSide:
         request_id = request.request_id
         start = self._local_hits.pop(request_id, None)
         claim = self.book.get(request_id)
+        self._report_setback(request_id)
         if not external_tokens or start is None or claim is None:
             self.book.release(request_id)
             return
@@ -189,11 +199,25 @@ class DecodeSide:
     def received(self, request_ids: set[str]) -> None:
         for request_id in request_ids:
             if load := self._loads.pop(request_id, None):
-                compat.restart_if_load_failed(*load)
+                request, stop = load
+                self._report_setback(request_id, load_failed=request.num_computed_tokens < stop)
+                compat.restart_if_load_failed(request, stop)
             if (claim := self.book.get(request_id)) and claim.stage is ClaimStage.LOADING:
                 self.book.release(request_id)
 
+    def _report_setback(self, request_id: str, load_failed: bool = False) -> None:
+        """If the hand-off has failed, tell our proxy why, once. vLLM gives it no reason, or recomputes in silence."""
+        claim = self.book.get(request_id)
+        failure = claim and (claim.failure or _NOT_LOADED.get(claim.stage))
+        failure = failure or (_LOAD_FAILED if load_failed else None)
+        if failure and (invitation := self._invitations.pop(request_id, None)):
+            setback = Setback(invitation.transfer, failure.cause, failure.detail[:MAX_SETBACK_CHARACTERS])
+            self._context.callbacks.report(invitation.callback, setback.signed(self._context.trust))
+
     def finished(self, request: Request) -> None:
+        is_error = request.status == RequestStatus.FINISHED_ERROR
+        self._report_setback(request.request_id, load_failed=is_error and request.request_id in self._loads)
+        self._invitations.pop(request.request_id, None)
         if (claim := self.book.get(request.request_id)) and claim.blocks:
             self._step.cancelled_claims.append(claim.id)
         self.book.release(request.request_id)

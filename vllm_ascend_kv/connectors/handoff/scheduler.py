@@ -154,6 +154,8 @@ class HandoffScheduler:
                 self._stepped_at = time.monotonic()
                 side = self._prefill if params.is_prefill else self._decode
                 side.add(request, params)
+            if params.invitation and params.proxy_request_id:  # Later lines name only the transfer.
+                logger.info("KV hand-off: id=%r transfer=%r", params.proxy_request_id, params.invitation.transfer)
         except ValueError as error:
             self._context.protocol.recorder.record("failures_total", label="bad_params")
             logger.warning("Ignoring the kv_transfer_params of %r: %.300r", request.request_id, str(error))
