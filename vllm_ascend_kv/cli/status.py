@@ -1,5 +1,6 @@
 """`ascend-kv status`."""
 
+import asyncio
 import contextlib
 import queue
 from typing import TYPE_CHECKING, Annotated
@@ -7,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 from rich.console import Console
-from rich.table import Table
 
 if TYPE_CHECKING:
     from vllm_ascend_kv.handoff.messages import Status
@@ -16,67 +16,56 @@ if TYPE_CHECKING:
 def status(
     addresses: Annotated[
         list[str] | None,
-        typer.Argument(help="IP:PORT from an engine's 'KV hand-off is listening' log line. Default: all on this host."),
+        typer.Argument(
+            help="The proxy's or an engine's URL; or, for an engine's transfers, the IP:PORT from its "
+            "'KV hand-off is listening' log line. Default: all on this host."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show each engine's peers, and who holds which blocks for how long."""
-    from vllm_ascend_kv.control.directory import local_engines
+    """Show the fleet and its store, and who holds which blocks for how long."""
+    from vllm_ascend_kv.control.directory import local_deployments, local_engines
+    from vllm_ascend_kv.status.display import show_fleet, show_transfers
+    from vllm_ascend_kv.status.fleet import Fleet, StatusError, read_fleet
 
-    if not (addresses := addresses or local_engines()):
-        raise SystemExit("No engine with a hand-off connector runs here. Give the IP:PORT of one elsewhere.")
-    answers = {}
+    if not addresses:
+        # Scripts rely on every value of this JSON being an engine's transfers.
+        proxies = [] if as_json else [deployment.url for deployment in local_deployments().values()]
+        if not (addresses := [*proxies, *local_engines()]):
+            raise SystemExit("No engine with a hand-off connector runs here. Give the URL of a proxy or an engine.")
+    answers: dict[str, Fleet | Status] = {}
     for address in dict.fromkeys(addresses):
         try:
-            answers[address] = ask_status(address)
-        except (OSError, ValueError) as error:
+            answers[address] = asyncio.run(read_fleet(address)) if "://" in address else ask_status(address)
+        except (OSError, StatusError, ValueError) as error:
             typer.echo(f"Error: {error}", err=True)
     if as_json:
         typer.echo(msgspec.json.encode({address: msgspec.structs.asdict(each) for address, each in answers.items()}))
     else:
+        console = Console(markup=False, highlight=False, emoji=False)
         for address, answer in answers.items():
-            _show(address, answer)
+            if isinstance(answer, Fleet):
+                show_fleet(console, address, answer)
+            else:
+                show_transfers(console, address, answer)
     raise typer.Exit(0 if len(answers) == len(set(addresses)) else 1)
-
-
-def _show(address: str, answer: "Status") -> None:
-    console = Console(markup=False, highlight=False)
-    console.print(f"{address}  {answer.name}", style="bold")
-    for peer in answer.peers:
-        console.print(f"  {peer.role} peer {peer.address}, heard {peer.silent_seconds:.1f} s ago")
-    table = Table("Transfer", "Role", "State", "For", "Peers", "Blocks", "Block ids")
-    for each in answer.transfers:
-        columns = each.transfer, each.role, each.state, f"{each.seconds:.1f} s", " ".join(each.peers) or "none yet"
-        table.add_row(*columns, str(len(each.blocks)), _ranges(each.blocks))
-    console.print(table if answer.transfers else "  no transfers")
-
-
-def _ranges(blocks: list[int], most: int = 8) -> str:
-    """Block ids as ranges, such as "1-4, 9". Ranges beyond the first `most` become "..."."""
-    runs: list[list[int]] = []
-    for block in sorted(blocks):
-        if runs and block == runs[-1][-1] + 1:
-            runs[-1].append(block)
-        else:
-            runs.append([block])
-    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most]]
-    if len(runs) > most:
-        shown.append("...")
-    return ", ".join(shown)
 
 
 def ask_status(address: str, seconds: float = 3.0) -> "Status":
     from vllm_ascend_kv.control.addresses import local_address_towards, split_address
     from vllm_ascend_kv.control.channel import Channel, Peer
+    from vllm_ascend_kv.control.directory import hidden_secret
     from vllm_ascend_kv.control.trust import Trust
     from vllm_ascend_kv.handoff.messages import AskStatus, HandoffMessage, Status
 
     own_host = local_address_towards(*split_address(address))
+    trust = Trust(secret) if (secret := hidden_secret(address)) else Trust.from_environment()
     answers: queue.Queue[Status] = queue.Queue()
-    with contextlib.closing(Channel(HandoffMessage, own_host, None, Trust.from_environment())) as channel:
+    with contextlib.closing(Channel(HandoffMessage, own_host, None, trust)) as channel:
         channel.start(lambda _, message: answers.put(message) if isinstance(message, Status) else None)
         channel.send(Peer(address), AskStatus())
         try:
             return answers.get(timeout=seconds)
         except queue.Empty:
-            raise TimeoutError(f"{address} did not answer; is ASCEND_KV_SECRET the same as the engine's?") from None
+            hints = f"is ASCEND_KV_SECRET the same as the engine's? For an HTTP port, give http://{address}"
+            raise TimeoutError(f"{address} did not answer; {hints}") from None

@@ -1,0 +1,1 @@
+"""What `ascend-kv status` reads and shows."""
