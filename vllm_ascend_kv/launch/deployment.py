@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vllm_ascend_kv import cpu_platform
-from vllm_ascend_kv.control.trust import SECRET_VARIABLE
+from vllm_ascend_kv.control.trust import ADMIN_TOKEN_VARIABLE, SECRET_VARIABLE
 from vllm_ascend_kv.launch.supervisor import LaunchError, Service
 
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
-PROXY_DRAIN_SECONDS = 30
+EXIT_SECONDS = 10  # For a process to exit, once it has drained.
 
 # -P keeps a folder called vllm in the working directory, as vllm-ascend's images have, from hiding the package.
 _VLLM = (sys.executable, "-P", "-m", "vllm.entrypoints.cli.main")
@@ -50,6 +50,8 @@ class Deployment:
     pool_size: str | None = None
     npus: Sequence[str] = field(default_factory=list)  # With none, the engines run on the CPU platform.
     store_options: Mapping[str, Any] = field(default_factory=dict)
+    drain_seconds: float = 30
+    admin_port: int | None = None
 
     def services(self, reserve_port: Callable[[], int]) -> list[Service]:
         """In the order to start them. They stop in reverse, so the proxy drains while the engines still serve."""
@@ -60,16 +62,20 @@ class Deployment:
             for index, flags in enumerate(flags_by_engine)
         ]
         environments = self._environments([plan.devices for plan in plans])
+        stop_seconds = self.drain_seconds + EXIT_SECONDS
         engines, proxy_flags = [], []
         for plan, env in zip(plans, environments, strict=True):
             port = reserve_port()
             command = [*_VLLM, "serve", self.model, "--host", "127.0.0.1", "--port", str(port)]
+            command += ["--shutdown-timeout", str(math.ceil(self.drain_seconds))]
             command += ["--disable-access-log-for-endpoints", "/health,/metrics", *plan.other_flags]
             command += ["--kv-transfer-config", json.dumps(self._kv_config(plan.role, plan.kv_config, pool))]
-            engines.append(Service(plan.name, command, port, env=env))
+            engines.append(Service(plan.name, command, port, env=env, stop_seconds=stop_seconds, role=plan.role))
             proxy_flags += [f"--{plan.role}", engines[-1].url]
-        command = [*_ASCEND_KV, "proxy", "--host", self.host, "--port", str(self.port), *proxy_flags]
-        proxy = Service("proxy", command, self.port, self.host, stop_seconds=PROXY_DRAIN_SECONDS + 5)
+        command = [*_ASCEND_KV, "proxy", "--drain-seconds", f"{self.drain_seconds:g}"]
+        command += ["--admin-port", str(self.admin_port)] if self.admin_port else []
+        command += ["--host", self.host, "--port", str(self.port), *proxy_flags]
+        proxy = Service("proxy", command, self.port, self.host, stop_seconds=stop_seconds)
         return [*([pool] if pool else []), *engines, proxy]
 
     def _kv_config(self, role: str, given: dict[str, Any], pool: Service | None) -> dict[str, Any]:
@@ -114,7 +120,8 @@ def available_npus() -> list[str]:
 
 
 def shared_secret() -> Mapping[str, str]:
-    return {SECRET_VARIABLE: os.environ.get(SECRET_VARIABLE) or secrets.token_urlsafe(32)}
+    """The variables that authenticate the processes to each other, made up where the user has set none."""
+    return {name: os.environ.get(name) or secrets.token_urlsafe(32) for name in (SECRET_VARIABLE, ADMIN_TOKEN_VARIABLE)}
 
 
 def _pool(size: str, port: int, on_npu: bool) -> Service:

@@ -40,6 +40,7 @@ class Service:
     env: Mapping[str, str] = field(default_factory=dict)
     health_route: str | None = "/health"  # Without one, it is ready when it accepts a connection.
     stop_seconds: float = 10.0  # How long it has between SIGTERM and SIGKILL.
+    role: str = ""  # An engine's: "prefill" or "decode".
 
     @property
     def url(self) -> str:
@@ -139,8 +140,7 @@ class Supervisor:
     def __enter__(self) -> Self:
         for number in _STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respects nohup.
-                previous_handler = signal.signal(number, signal.default_int_handler)
-                self._cleanup.callback(signal.signal, number, previous_handler)
+                self.on_signal(number, signal.default_int_handler)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -155,6 +155,11 @@ class Supervisor:
                 for child in self.children:
                     child.kill()
 
+    def on_signal(self, number: signal.Signals, handler: Callable[..., object]) -> None:
+        """Until the block ends."""
+        previous_handler = signal.signal(number, handler)
+        self._cleanup.callback(signal.signal, number, previous_handler)
+
     def reserve_port(self) -> int:
         """A free port that a service can listen on, and that the kernel meanwhile gives to nobody else."""
         placeholder = self._cleanup.enter_context(socket.socket())
@@ -164,6 +169,10 @@ class Supervisor:
 
     def start(self, service: Service) -> None:
         self.children.append(Child(service, self._env, self._on_line))
+
+    def child(self, service: Service) -> Child:
+        """The service's latest run."""
+        return next(child for child in self.children if child.service is service)
 
     def wait_until_ready(self) -> None:
         while True:
@@ -179,7 +188,7 @@ class Supervisor:
                 child.kill()
                 raise LaunchError(child.post_mortem())
 
-    def restart_forever(self, report: Callable[[str], None]) -> None:
+    def restart_forever(self, report: Callable[[str], None], each_poll: Callable[[], None] = lambda: None) -> None:
         """Restart every service that exits. One that keeps failing to start waits twice as long each time."""
         delays: dict[int, float] = {}
         due: dict[int, float] = {}
@@ -196,4 +205,5 @@ class Supervisor:
                 elif time.monotonic() >= due[index]:
                     del due[index]
                     self.children[index] = Child(child.service, self._env, self._on_line)
+            each_poll()
             time.sleep(POLL_SECONDS)

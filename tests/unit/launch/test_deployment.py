@@ -51,6 +51,7 @@ def test_each_engine_gets_its_own_devices_role_and_flags(up):
         ("m --kv-transfer-config.kv_role x", "one JSON object"),
         ("m --pool --store-options []", "JSON object"),
         ("m --pool-size 1GiB", "need --pool"),
+        ("m --drain-seconds inf", "finite"),
         ("--seed 1 m", "must come before"),
         ("""m --decode-flags '"'""", "quotation"),
     ],
@@ -58,6 +59,16 @@ def test_each_engine_gets_its_own_devices_role_and_flags(up):
 def test_a_bad_deployment_is_refused_with_the_cause(up, arguments, message):
     result = up(arguments)
     assert result.exit_code != 0 and message in result.output
+
+
+def test_the_proxy_and_the_engines_get_the_time_to_drain(up):
+    *engines, proxy = up("m --drain-seconds 120.5").stdout.splitlines()
+    assert "--drain-seconds 120.5" in proxy
+    assert [("--shutdown-timeout 121" in engine, "--drain-seconds" in engine) for engine in engines] == [
+        (True, False)
+    ] * 2
+    services = Deployment("m", [[]], [[]], 80, drain_seconds=120.5).services(itertools.count(1).__next__)
+    assert all(service.stop_seconds > 121 for service in services)
 
 
 def test_on_ascend_the_pool_lends_through_an_npu():
