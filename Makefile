@@ -27,6 +27,13 @@ endef
 setup: libraries .venv/.built .venv/.tools .venv/.old-vllm .venv/.acl .venv/.ascend \
 	$(if $(HAS_OLD_MOONCAKE),.venv/.old-mooncake)
 
+# What checks monitoring/ and kubernetes/. The validator has Kubernetes's schemas in its wheel.
+setup: .venv/.checkers
+.venv/.checkers: Makefile scripts/install_promtool.sh | $(BIN)/uv
+	sh scripts/install_promtool.sh .venv/promtool
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target .venv/kubernetes-validate kubernetes-validate==1.37.0
+	@touch $@
+
 demo: libraries .venv/.built
 	$(BIN)/ascend-kv demo
 
