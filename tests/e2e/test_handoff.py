@@ -163,6 +163,7 @@ def test_operators_see_who_holds_what(pair):
 
 
 def test_the_dashboard_the_alerts_and_the_docs_name_exported_metrics(pair):
+    complete(pair.url, fresh_prompt(20))  # The proxy's count of requests begins with its first.
     exported, root = set(), Path(__file__).parents[2]
     for url in (pair.d.url, pair.url):
         with urllib.request.urlopen(f"{url}/metrics") as response:
