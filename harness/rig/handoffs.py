@@ -48,15 +48,20 @@ def prefill_first(p, prompt, **fields):
 
 
 def both_at_once(p, d, prompt, max_tokens=3, **fields):
-    """Submit the requests to P and D, and pair them as our proxy would. Returns P's request and D's."""
+    """Submit the requests to P and D, and pair them as our proxy would. Returns P's request and D's.
+
+    What D would tell the proxy about a failure goes into `d.setbacks`.
+    """
     invitation, registrations = {"transfer": secrets.token_hex(8), "callback": "http://127.0.0.1/unused"}, {}
+
+    d.setbacks = []
 
     def submit(engine, params, max_tokens):
         callbacks = handoff_scheduler(engine)._context.callbacks
         callbacks.register = lambda url, role, ticket, answered, pending=None: registrations.update(
             {role: (ticket, answered)}
         )
-        callbacks.report = lambda url, setback: None
+        callbacks.report = lambda url, setback: engine.setbacks.append(setback.cause)
         try:
             return engine.submit(prompt, {**params, "invitation": invitation}, max_tokens, **fields)
         finally:

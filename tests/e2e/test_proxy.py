@@ -7,20 +7,23 @@ import signal
 import subprocess
 import sys
 import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import anthropic
 import openai
 import psutil
 import pytest
 
-from harness.serving.engines import Engine, assert_same_answer, complete, random_prompt, start_all
+from harness.serving.engines import Engine, assert_same_answer, complete, post, random_prompt, start_all
 from harness.serving.processes import wait_until
 from harness.serving.proxy import Proxy
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for /v1/completions.
 
 SECRET = {"ASCEND_KV_SECRET": "a test's secret"}
+FLAGS = ("--enable-prompt-tokens-details", "--allowed-origins", '["http://localhost"]')
 BLOCK = 16
 SHORT_CONTEXT = 512
 fresh_seeds = itertools.count(1)
@@ -66,7 +69,7 @@ def fleet():
     def engine(connector, role, *flags, **env):
         # Offers outlast the tests, so that blocks can only return by being released.
         config = {"kv_connector": connector, "kv_role": role, "kv_connector_extra_config": {"offer_seconds": 3600}}
-        return Engine("gqa", config, "--enable-prompt-tokens-details", *flags, env=SECRET | env)
+        return Engine("gqa", config, *FLAGS, *flags, env=SECRET | env)
 
     stateful = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     engines = start_all(
@@ -74,7 +77,7 @@ def fleet():
         engine("AscendKVPullConnector", "kv_producer", "--max-model-len", SHORT_CONTEXT),
         engine("AscendKVLayerwiseConnector", "kv_consumer", "--max-model-len", SHORT_CONTEXT, **stateful),
         engine("AscendKVPullConnector", "kv_consumer", **stateful),
-        Engine("gqa", env=stateful),
+        Engine("gqa", None, *FLAGS, env=stateful),
     )
     yield Fleet(engines[:2], engines[2:4], engines[4])
     for one in engines:
@@ -208,6 +211,71 @@ def test_openai_responses(fleet, proxy):
     for _ in fleet.decode:
         answer = ours.create(input="And then?", previous_response_id=last.response.id, **common)
         assert answer.output_text == follow_up.output_text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropic_messages(fleet, proxy, stream):
+    def ask(server):
+        messages = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0).messages
+        counted = messages.count_tokens(**question).input_tokens
+        options = {"max_tokens": 12, "extra_body": {"temperature": 0}}
+        if stream:
+            events = [event.to_dict() for event in messages.create(**question, **options, stream=True)]
+            text = "".join(event["delta"]["text"] for event in events if event["type"] == "content_block_delta")
+            return counted, text, events[0]["message"]["usage"], events[-2:]
+        return counted, messages.create(**question, **options).to_dict() | {"id": None}
+
+    question = {"model": fleet.reference.model, "messages": [{"role": "user", "content": fresh_text()}]}
+    question["system"] = fresh_text()
+    expected = ask(fleet.reference)
+    with fleet.moving(at_least=expected[0] - BLOCK):
+        assert ask(proxy) == expected
+
+
+@pytest.mark.parametrize("route", ["completions", "chat/completions", "responses", "messages"])
+def test_usage_equals_a_lone_engines_in_every_turn(fleet, proxy, route):
+    def usage(server, text):
+        messages = [{"role": "user", "content": text}]
+        body = {"completions": {"prompt": text}, "responses": {"input": text}}.get(route, {"messages": messages})
+        body |= {"max_output_tokens" if route == "responses" else "max_tokens": 1, "cache_salt": opening[:8]}
+        return post(f"{server.url}/v1/{route}", {"model": fleet.reference.model, "temperature": 0, **body})["usage"]
+
+    opening = fresh_text()
+    with fleet.moving(at_least=100):
+        for text in (opening, opening + fresh_text()):
+            assert usage(proxy, text) == usage(fleet.reference, text)
+
+
+def test_a_second_turn_moves_only_what_is_new(fleet, proxy):
+    opening, more = fresh_prompt(25 * BLOCK), fresh_prompt(66)
+    with fleet.moving(len(opening) - 1, len(opening) - 1):
+        complete(proxy.url, opening)
+    with fleet.moving(65, 65):
+        assert_same_answer(complete(proxy.url, opening + more), complete(fleet.reference.url, opening + more))
+
+
+def test_stateless_routes_and_preflights_equal_an_engines(fleet, proxy):
+    def ask(server, method, route, body=None):
+        headers = {"Content-Type": "application/json", "Origin": "http://localhost"}
+        headers |= {"Access-Control-Request-Method": "POST"} if method == "OPTIONS" else {}
+        data = body and json.dumps(body).encode()
+        with urllib.request.urlopen(urllib.request.Request(server.url + route, data, headers, method=method)) as reply:
+            return reply.read().split(b'"max_model_len"')[0], reply.headers["Access-Control-Allow-Origin"]
+
+    for request in [
+        ("POST", "/tokenize", {"prompt": fresh_text()}),
+        ("POST", "/detokenize", {"tokens": fresh_prompt(9)}),
+        ("GET", "/version"),
+        ("OPTIONS", "/v1/messages"),
+    ]:
+        assert ask(proxy, *request) == ask(fleet.reference, *request)
+
+
+def test_one_id_is_in_the_reply_and_in_three_logs(fleet, proxy):
+    responses = client_of(proxy).responses.with_raw_response
+    request_id = responses.create(model=fleet.reference.model, input=fresh_text(), max_output_tokens=2).request_id
+    for logs in ([proxy], fleet.prefill, fleet.decode):
+        wait_until(lambda logs=logs: any(f"id={request_id!r}" in each.log() for each in logs), seconds=20)
 
 
 def test_a_stored_response_does_not_reveal_its_transfer(fleet, proxy):

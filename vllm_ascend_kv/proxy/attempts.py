@@ -84,7 +84,6 @@ class RequestAttempts:
         self._begun_by: EngineInstance | None = None  # The D whose stream is being continued.
         stop = request.field("stop")
         relay.stops_at_recomputed = stop == "recomputed" or (isinstance(stop, list) and "recomputed" in stop)
-        relay.may_be_cancelled = request.is_on("background")
 
     async def run(self) -> None:
         """Leaves the answer in the relay, or raises `ErrorReply`."""
@@ -185,8 +184,8 @@ class RequestAttempts:
         try:
             await self._forward(decode, no_prefill_params(why))
         except UpstreamFailed as failure:
-            if isinstance(failure.cause, ErrorReply) and failure.cause.status >= 500 and not self._relay.has_answered:
-                failure.cause = error  # D's policy is to fail, which vLLM reports without a reason.
+            if failure.may_be_a_failed_load and not self._relay.has_answered:
+                failure.cause = error  # D's policy is to fail.
             raise
 
     def _decode_body(self, decode: EngineInstance, params: dict[str, Any] | None) -> bytes:

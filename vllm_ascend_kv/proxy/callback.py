@@ -52,7 +52,7 @@ class CallbackServer:
             await self._origin_at(self._host)
         for engine in engines:
             with contextlib.suppress(EngineLost):  # Its name may resolve later.
-                await self._origin_at(self._host or await _local_address_towards(engine))
+                engine.callback_origin = await self._origin_at(self._host or await _local_address_towards(engine))
 
     async def stop(self) -> None:
         await self._runner.cleanup()

@@ -39,6 +39,7 @@ def parse_engine_url(text: str) -> URL:
     """Also accepts `host:port`, and the `/v1` that OpenAI clients have at the end of their base URL."""
     try:
         url = URL(text if "://" in text else f"http://{text}")
+        (url.raw_host or "").encode("idna")  # As the resolver will, which raises no OSError for a bad name.
     except ValueError as error:
         raise ValueError(f"{text!r} is not a URL: {error}") from error
     if url.scheme not in ("http", "https") or not url.host or url.user or url.password or url.query_string:

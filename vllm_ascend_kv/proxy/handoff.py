@@ -20,7 +20,7 @@ from vllm_ascend_kv.rendezvous.tickets import REQUEST_ID, decode_params, prefill
 logger = logging.getLogger(__name__)
 
 PREFILL_REPLY_SECONDS = 5.0  # How long P's reply may trail D's.
-SETBACK_SECONDS = 0.25  # How long D's word on why it failed may trail its error, as it comes from another process.
+SETBACK_SECONDS = 1.0  # How long D's word on why it failed may trail its error, as it comes from another process.
 
 
 class Handoff:
@@ -102,17 +102,15 @@ class Handoff:
         return self.prefill_usage()
 
     async def _explain(self, failure: UpstreamFailed) -> None:
-        """vLLM reports a failed load as a bare 500, so D's connector sends the reason to the callback."""
-        transfer = self._transfer
-        if not isinstance(failure.cause, ErrorReply):
-            return
-        failure.cause.hide(transfer.id)  # vLLM's validation errors can quote the whole request.
-        if failure.engine is self._decode and failure.cause.status >= 500:
-            if transfer.has_registered("decode"):
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(transfer.has_setback.wait(), SETBACK_SECONDS)
+        """vLLM gives no reason for a failed load, so D's connector sends it to the callback."""
+        transfer, decode = self._transfer, self._decode
+        if isinstance(failure.cause, ErrorReply):
+            failure.cause.hide(transfer.id)  # vLLM's validation errors can quote the whole request.
+        if failure.may_be_a_failed_load and transfer.has_registered("decode") and not self._relay.has_answered:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(transfer.has_setback.wait(), SETBACK_SECONDS)
             if transfer.setback:
-                reason = f"The {self._decode} got no KV from the {self._prefill} ({transfer.setback})."
+                reason = f"The {decode} got no KV from the {self._prefill} ({transfer.setback})."
                 failure.cause = ErrorReply.saying(503, reason.replace(transfer.id, "hidden"))
                 failure.accomplice = self._prefill
 

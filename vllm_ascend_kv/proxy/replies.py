@@ -57,14 +57,14 @@ def starts_the_answer(events: bytes) -> bool:
         fields = _fields_of(data)
         if len(fields.get("choices", b"")) > _MAX_OPENING_CHOICES_BYTES:
             return True
-        match {name: _parsed(fields[name]) for name in ("error", "type", "choices") if name in fields}:
+        match {name: _parsed(fields[name]) for name in ("error", "type", "choices", "usage") if name in fields}:
             case {"error": {"code": int(status)}} if 400 <= status < 600:
                 raise ErrorReply(status, data)
             case {"type": "error", "error": {"type": str(kind)}}:
                 raise ErrorReply(_ANTHROPIC_STATUSES.get(kind, 500), data)
             case {"type": kind} if kind in _TOKENLESS_EVENTS:
                 continue
-            case {"choices": []}:
+            case {"choices": []} | {"type": "message_delta", "usage": {"output_tokens": 0}}:
                 continue
             case {"choices": [{"delta": {"role": _, "content": "", **more}} as choice]}:
                 if more or choice.get("finish_reason"):
@@ -121,8 +121,8 @@ def split_before_abort(route: str, events: bytes) -> tuple[bytes, bytes]:
         if "response" in fields and is_aborted(route, bytes(fields["response"])):
             return earlier, rest
         if _parsed(fields.get("type", b"")) == "message_delta":
-            match _parsed(fields.get("delta", b"")), _parsed(fields.get("usage", b"")):
-                case ({"stop_reason": None}, _) | (_, {"output_tokens": 0}):
+            match _parsed(fields.get("delta", b"")):
+                case {"stop_reason": None}:
                     return earlier, rest
     return events, b""
 

@@ -152,6 +152,7 @@ class Proxy:
         is_json = request.method == "POST" and route not in routes.UPLOADS
         parsed = ClientRequest(route, await _read_body(request), is_json=is_json)
         relay.adopt_id(parsed.field("request_id"))
+        relay.may_be_cancelled = route == routes.RESPONSES and parsed.is_on("background")
         if parsed.continues_a_response:
             return await ask_for_stored_response(self.fleet, relay, parsed.decode_body(None))
         await RequestAttempts(self._shared, relay, parsed).run()

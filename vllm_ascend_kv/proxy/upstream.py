@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+import aiohttp
+
 from vllm_ascend_kv.proxy.engines import EngineInstance
 from vllm_ascend_kv.proxy.errors import EngineLost, ErrorReply
 
@@ -20,6 +22,13 @@ class UpstreamFailed(Exception):
 
     def __str__(self) -> str:
         return str(self.cause) if isinstance(self.cause, EngineLost) else f"{self.engine} answered {self.cause}"
+
+    @property
+    def may_be_a_failed_load(self) -> bool:
+        """vLLM reports one as a bare 500, or on the Responses API by breaking its stream off."""
+        is_broken_off = isinstance(self.cause.__cause__, aiohttp.ClientPayloadError)
+        is_error = isinstance(self.cause, ErrorReply) and self.cause.status >= 500
+        return self.engine.role == "decode" and (is_error or is_broken_off)
 
     def reply(self) -> ErrorReply:
         return self.cause if isinstance(self.cause, ErrorReply) else ErrorReply.saying(self.cause.status, f"The {self}")

@@ -153,7 +153,9 @@ def test_engine_urls_as_people_write_them(text):
     assert EngineInstance("decode", parse_engine_url(text)).address == "http://host:81"
 
 
-@pytest.mark.parametrize("text", ["", "ftp://host", "http://host:port", "http://user:word@host", "http://host?a=1"])
+@pytest.mark.parametrize(
+    "text", ["", "a..b:80", "ftp://host", "http://host:port", "http://user:word@host", "http://host?a=1"]
+)
 def test_bad_engine_urls_are_named(text):
     with pytest.raises(ValueError, match="URL"):
         parse_engine_url(text)

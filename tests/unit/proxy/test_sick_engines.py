@@ -96,7 +96,6 @@ def test_ejections_grow_until_a_success(monkeypatch):
         ("responses", event({"type": "response.completed", "response": {"status": "cancelled"}})),
         ("messages", {"content": []}),
         ("messages", START + event({"type": "message_delta", "delta": {"stop_reason": None}})),
-        ("messages", START + event({"type": "message_delta", "delta": {}, "usage": {"output_tokens": 0}})),
     ],
 )
 @in_event_loop
@@ -106,6 +105,16 @@ async def test_an_aborted_request_is_tried_elsewhere_and_its_engine_avoided(rout
         for _ in range(3):
             assert "d1" in str(await proxy.complete(f"/v1/{route}", stream=isinstance(answer, bytes)))
         assert len(proxy.decode[0].calls) == 1
+
+
+@in_event_loop
+async def test_an_empty_message_is_a_failure_but_no_abort():
+    """vLLM 0.23 sends it for a failed load."""
+    ending = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 0}}
+    async with deployment() as proxy:
+        proxy.decode[0].behaviour = sending(START + event(ending) + event({"type": "message_stop"}))
+        assert (await proxy.post("/v1/messages", stream=True))[0] == 502
+        assert await proxy.metric("engine_up") == 2
 
 
 @in_event_loop
@@ -215,10 +224,17 @@ async def test_with_no_p_the_client_learns_why_d_failed():
         assert await proxy.outcomes() == {"no_prefill": 1}
 
 
+async def break_off(engine, call):
+    await (await call.open_stream()).write(event({"type": "response.created"}))
+    call.request.transport.close()
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("ending", [None, break_off])
 @in_event_loop
-async def test_a_failed_load_is_tried_with_another_p_and_else_explained():
+async def test_a_failed_load_is_tried_with_another_p_and_else_explained(ending):
     async with deployment(prefill=2, secret="s") as proxy:
-        proxy.decode[0].behaviour = failing_loads("p0")
+        proxy.decode[0].behaviour = failing_loads("p0", then=ending)
         assert (await proxy.complete())["choices"] == [{"text": "loaded"}]
         await proxy.prefill[1].stop()
         await proxy.until_state(proxy.prefill[1], "down")

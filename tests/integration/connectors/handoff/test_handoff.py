@@ -183,7 +183,7 @@ class TestFailures:
             p.abort(on_p)
             run(p, d)
             assert_outcome(d, request, prompt, policy, "offer_gone")
-            assert p.used_blocks == 0
+            assert p.used_blocks == 0 and d.setbacks in (["offer_gone"], ["load_failed"])
 
     def test_p_preempts_and_cannot_resume(self, policy):
         with (
@@ -195,6 +195,7 @@ class TestFailures:
             p.scheduler.max_num_scheduled_tokens = 0
             run(p, d, until=lambda: not d.busy)
             assert_outcome(d, request, prompt, policy, "preempted")
+            assert d.setbacks == ["load_failed"]
 
     def test_no_p_is_left(self, policy):
         with RigEngine(config("consumer", policy=policy)) as d:
@@ -313,7 +314,7 @@ def test_d_preempts_after_the_load_and_does_not_load_again():
         d.preempt(request)
         run(p, d)
         assert list(request.output_token_ids) == expected_output(prompt, 6)
-        assert d.metric("tokens_total", "handoff") == 99
+        assert d.metric("tokens_total", "handoff") == 99 and not d.setbacks
 
 
 @pytest.mark.parametrize("moment", ["before allocation", "mid-transfer", "after the last layer"])
