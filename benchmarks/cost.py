@@ -30,7 +30,8 @@ from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.handoff.messages import Confirm, HandoffMessage
 from vllm_ascend_kv.proxy import replies
 from vllm_ascend_kv.proxy.errors import ErrorReply
-from vllm_ascend_kv.proxy.requests import COMPLETIONS, ClientRequest
+from vllm_ascend_kv.proxy.requests import ClientRequest
+from vllm_ascend_kv.proxy.routes import COMPLETIONS
 
 MIB = 1 << 20
 LONGEST_PROMPT = 140_000

@@ -111,11 +111,11 @@ def hits(arguments, stack):
     return table
 
 
-def scaled_slice(path, count):
+def scaled_slice(path, count, every=EVERY_NTH_CONVERSATION):
     """The first `count` requests of every n-th conversation. A request's second block tells its conversation."""
     numbers, prompts = {}, []
     for row in map(json.loads, Path(path).read_text().splitlines()):
-        if numbers.setdefault(tuple(row["hash_ids"][:2]), len(numbers)) % EVERY_NTH_CONVERSATION == 0:
+        if numbers.setdefault(tuple(row["hash_ids"][:2]), len(numbers)) % every == 0:
             tokens = [token for block in row["hash_ids"] for token in random_prompt(SCALED_BLOCK, block)]
             prompts.append(tokens[: min(2047, -(-row["input_length"] * SCALED_BLOCK // TRACE_BLOCK))])
     return prompts[:count]

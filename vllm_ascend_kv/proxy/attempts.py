@@ -74,7 +74,8 @@ class RequestAttempts:
         self._relay = relay
         self._request = request
         self._prompt = Prompt(request.prompt())
-        self._conversation = shared.conversations.name(self._prompt) if shared.conversations else None
+        conversations = shared.conversations if len(self._fleet.members("decode")) > 1 else None
+        self._conversation = conversations.name(self._prompt) if conversations else None
         self._excluded: set[EngineInstance] = set()  # Never tried again.
         self._suspects: dict[EngineInstance, str] = {}  # Tried again only for lack of others. Each has its failure.
         self._hung_up_once: set[EngineInstance] = set()
@@ -145,8 +146,6 @@ class RequestAttempts:
                 why_no_prefill = self._why_no_prefill or self._fleet.why_no_partner(decode)
         if prefill and prefill.url == decode.url:
             prefill = None
-        if self._request.route in routes.HANDED_OFF:
-            decode.prompts.add(self._prompt)
         self._relay.begin_attempt(decode, prefill)
         outcome = "cancelled"
         try:
@@ -171,6 +170,7 @@ class RequestAttempts:
                 self._shared.metrics.handoffs.labels(outcome).inc()
         if outcome != "local":
             self._shared.metrics.count_prompt(prompt_tokens or self._prompt.tokens_after(0), outcome != "paired")
+        decode.prompts.add(self._prompt)
         self._settle_blame(decode, prefill)
 
     async def _forward(self, decode: EngineInstance, params: dict[str, Any] | None) -> None:

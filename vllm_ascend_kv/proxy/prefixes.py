@@ -24,16 +24,17 @@ class Prefix(NamedTuple):
 class Prompt:
     """A prompt's bytes, and ever longer prefixes of them. The steps grow, so a huge prompt has only a few dozen."""
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, data: bytes | memoryview) -> None:
+        self.data = view = memoryview(data)
         self.prefixes: list[Prefix] = []
-        prefix = Prefix(0, 0)
-        while (end := prefix.length + max(SHORTEST_PREFIX_BYTES, prefix.length // 8)) <= len(data):
-            self.prefixes.append(prefix := self.extend(prefix, end))
-        self.whole = self.extend(prefix, len(data))
+        length = digest = 0
+        while (end := length + max(SHORTEST_PREFIX_BYTES, length // 8)) <= len(data):
+            length, digest = end, xxhash.xxh3_64_intdigest(view[length:end], digest)
+            self.prefixes.append(Prefix(length, digest))
+        self.whole = self.extend(Prefix(length, digest), len(data))
 
     def extend(self, prefix: Prefix, length: int) -> Prefix:
-        return Prefix(length, xxhash.xxh3_64_intdigest(memoryview(self.data)[prefix.length : length], prefix.digest))
+        return Prefix(length, xxhash.xxh3_64_intdigest(self.data[prefix.length : length], prefix.digest))
 
     def tokens_after(self, length: int) -> int:
         return (len(self.data) - length) // BYTES_PER_TOKEN + 1

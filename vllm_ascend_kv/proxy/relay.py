@@ -1,7 +1,7 @@
 """Carries one request to an engine, and an engine's answer to the client."""
 
+import random
 import re
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
@@ -57,7 +57,7 @@ class Relay:
         self.response: web.StreamResponse | None = None
         self.has_answered = False  # In this attempt. There is then no going back to another engine.
         self.answered_at = 0.0
-        self.request_id = secrets.token_hex(16)
+        self.request_id = random.randbytes(16).hex()
         self.transcript: Transcript | None = None  # Set if the stream may have to be continued.
         self.stops_at_recomputed = False  # The client chose that word as a stop string, so it means no cut.
         self.may_be_cancelled = False  # The client can have the engine abort it, so an abort is no fault.

@@ -102,13 +102,12 @@ class ClientRequest:
         """The fields that are present and not null."""
         return [name for name in self._fields if self._is_given(name)]
 
-    def prompt(self) -> bytes:
+    def prompt(self) -> memoryview:
         """Bytes that begin alike when the prompts' tokens do. A next turn lacks the closing quote or bracket."""
-        if self.route not in HANDED_OFF:
-            return b""
-        return b"".join(self._fields.get(name, b"") for name in _PROMPT_PARTS)[:-1]
+        names = _PROMPT_PARTS if self.route in HANDED_OFF else ()
+        return memoryview(b"".join(self._fields.get(name, b"") for name in names))[:-1]
 
-    def has_media(self, part: bytes) -> bool:
+    def has_media(self, part: memoryview) -> bool:
         """Whether this part of `prompt` may stand for many more tokens than its length suggests."""
         return self._is_given("prompt_embeds") or _MEDIA.search(part) is not None
 
