@@ -51,6 +51,7 @@ def test_up_restarts_a_killed_engine_whose_prefixes_survive_in_the_pool(tmp_path
     ):
         up.wait_for_output("Ready:")
         prefill_url, decode_url = re.search(r"--prefill (\S+) --decode (\S+)", up.output()).groups()
+        wait_until(lambda: instances(prefill_url)[0]["counters"]["store"]["pool_up"], 30)
 
         def check_a_handoff(prompt):
             before = metric_at(decode_url, "ascend_kv_tokens_total", path="handoff")

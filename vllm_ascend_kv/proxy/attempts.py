@@ -34,7 +34,9 @@ from vllm_ascend_kv.rendezvous.tickets import RESUBMITS, no_prefill_params
 
 logger = logging.getLogger(__name__)
 
-MAX_DECODE_ERRORS = 3  # The request itself may be the cause, so it is not tried everywhere.
+# The request itself may be what fails or crashes an engine, so it is not tried everywhere.
+MAX_DECODE_ERRORS = 3
+MAX_CRASHES = 3  # In each role.
 MAX_FRUITLESS_CUTS = 8  # How often D may cut an answer short without the client getting any further.
 
 
@@ -54,15 +56,17 @@ async def ask_for_stored_response(fleet: Fleet, relay: Relay, body: bytes | None
     await fleet.recheck("decode")
     engines = [e for e in fleet.engines if e.health is Health.UP and (e.role == "decode" or fleet.has_pure_decoders)]
     error = None
-    with fleet.using(*engines):
-        for engine in sorted(engines, key=lambda engine: engine.role):
-            relay.begin_attempt(engine)
-            try:
+    for engine in sorted(engines, key=lambda engine: engine.role):
+        if engine not in fleet.engines:  # It has left meanwhile.
+            continue
+        relay.begin_attempt(engine)
+        try:
+            with fleet.using(engine):
                 return await start_upstream(engine, 1, relay.forward(engine, body))
-            except UpstreamFailed as failure:
-                error = failure.reply()
-                if relay.response is not None or (isinstance(failure.cause, ErrorReply) and error.status != 404):
-                    break
+        except UpstreamFailed as failure:
+            error = failure.reply()
+            if relay.response is not None or (isinstance(failure.cause, ErrorReply) and error.status != 404):
+                break
     raise error or _no_decode_engine(fleet)
 
 
@@ -79,6 +83,7 @@ class RequestAttempts:
         self._excluded: set[EngineInstance] = set()  # Never tried again.
         self._suspects: dict[EngineInstance, str] = {}  # Tried again only for lack of others. Each has its failure.
         self._hung_up_once: set[EngineInstance] = set()
+        self._harmed: set[EngineInstance] = set()  # Those that this request may have crashed.
         self._why_no_prefill = ""
         self._decode_errors = 0
         self._fruitless_cuts = 0
@@ -209,11 +214,15 @@ class RequestAttempts:
         engine, cause = failure.engine, failure.cause
         if isinstance(cause, Aborted):
             engine.note_fault("it aborts requests", conclusive=True)
+        if failure.may_be_a_crash:
+            self._harmed.add(engine)
+            if sum(each.role == engine.role for each in self._harmed) >= MAX_CRASHES:
+                return False
         if isinstance(cause, EngineLost) and cause.hung_up and engine not in self._hung_up_once:
             self._hung_up_once.add(engine)  # It may only have closed an idle connection.
-            self._suspects[engine] = str(failure)
+            self._suspects[engine] = failure.summary
             return True
-        self._suspects |= {suspect: str(failure) for suspect in (engine, failure.accomplice) if suspect}
+        self._suspects |= {suspect: failure.summary for suspect in (engine, failure.accomplice) if suspect}
         if engine.role == "prefill":
             self._why_no_prefill = str(failure)
         if engine.role == "prefill" or isinstance(cause, EngineLost):
@@ -228,7 +237,7 @@ class RequestAttempts:
     def _settle_blame(self, decode: EngineInstance, prefill: EngineInstance | None) -> None:
         """Only a request that others could serve counts against an engine, so no client can have engines ejected."""
         for engine, failure in self._suspects.items():
-            if engine not in (decode, prefill):
+            if engine not in (decode, prefill) and (prefill or engine.role == "decode"):
                 engine.note_fault(failure)
         for served in (decode, prefill):
             if served and self._request.runs_the_model:

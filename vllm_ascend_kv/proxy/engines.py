@@ -5,6 +5,7 @@ import enum
 import json
 import logging
 import math
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -37,13 +38,16 @@ class Health(enum.Enum):
 
 def parse_engine_url(text: str) -> URL:
     """Also accepts `host:port`, and the `/v1` that OpenAI clients have at the end of their base URL."""
+    text = text.strip()
     try:
         url = URL(text if "://" in text else f"http://{text}")
         (url.raw_host or "").encode("idna")  # As the resolver will, which raises no OSError for a bad name.
     except ValueError as error:
         raise ValueError(f"{text!r} is not a URL: {error}") from error
-    if url.scheme not in ("http", "https") or not url.host or url.user or url.password or url.query_string:
+    has_address = re.fullmatch(r"[\w.:%-]+", url.host or "") and url.port
+    if url.scheme not in ("http", "https") or not has_address or url.user or url.password or url.query_string:
         raise ValueError(f"{text!r} is not an engine's URL, such as http://10.0.0.5:8000")
+    url = url.with_port(None) if url.is_default_port() else url  # One engine has one name.
     return url.with_path(url.path.rstrip("/").removesuffix("/v1"))
 
 

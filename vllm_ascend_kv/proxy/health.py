@@ -26,6 +26,7 @@ PROBES_PER_IDENTIFICATION = 30
 # running out of file descriptors is even the proxy's own fault.
 _UNREACHABLE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ETIMEDOUT)
 _REFUSES = "it refuses connections"
+_HANGS_UP = "it closes connections unanswered"  # As a port forwarder does in front of an engine that refuses them.
 
 
 async def watch(engine: EngineInstance, session: aiohttp.ClientSession, identified_anew: Callable[[], None]) -> None:
@@ -44,7 +45,7 @@ async def watch(engine: EngineInstance, session: aiohttp.ClientSession, identifi
         now = time.monotonic()
         # After SIGTERM, vLLM 0.23 refuses or ignores connections while its scheduler finishes the open requests.
         # vLLM 0.35 refuses them once its scheduler has gone, and never ends the requests that are still open.
-        if trouble != _REFUSES or any(engine.schedulers.values()):
+        if trouble not in (_REFUSES, _HANGS_UP) or any(engine.schedulers.values()):
             alive_at = now
         if health is Health.STUCK:
             engine.give_up_requests(silent_since=(began + now) / 2)
@@ -84,6 +85,8 @@ async def _probe_server(engine: EngineInstance, session: aiohttp.ClientSession) 
         if error.errno in _UNREACHABLE:
             return Health.STUCK, str(error)
         return Health.CLOSED, _REFUSES if error.errno == errno.ECONNREFUSED else str(error)
+    except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
+        return Health.CLOSED, _HANGS_UP
     except aiohttp.ClientError as error:
         return Health.CLOSED, f"{type(error).__name__}: {error}"
     finally:

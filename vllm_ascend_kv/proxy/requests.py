@@ -9,7 +9,7 @@ import msgspec
 
 from vllm_ascend_kv.proxy.errors import ErrorReply
 from vllm_ascend_kv.proxy.routes import CHAT, COMPLETIONS, COMPUTED_ALONE, HANDED_OFF, MESSAGES, RESPONSES
-from vllm_ascend_kv.rendezvous.tickets import MAX_CLAIMS
+from vllm_ascend_kv.rendezvous.tickets import MAX_CLAIMS, SEALED
 
 PARAMS = "kv_transfer_params"
 
@@ -115,9 +115,10 @@ class ClientRequest:
         """The request for P: one sample of one token, not streamed."""
         fields: dict[str, Any] = {name: raw for name, raw in self._fields.items() if name not in _DECODE_ONLY}
         fields = {**fields, **_ONE_TOKEN[self.route], "stream": False, PARAMS: params}
-        if self._is_cut_to_fit():
-            # vLLM 0.23 truncates the prompt to what fits beside the answer, so P needs the same token limit as D to
-            # make the same prompt. P's connector still stops the request after one token.
+        # vLLM 0.23 truncates the prompt to what fits beside the answer, so P needs the same token limit as D to make
+        # the same prompt. And vLLM refuses a thinking budget above the limit, unless it sees that this is a prefill.
+        # P's connector still stops the request after one token.
+        if self._is_cut_to_fit() or (SEALED in (params or ()) and self._is_given("thinking")):
             fields = {name: value for name, value in fields.items() if name not in _ANSWER_LIMITS}
             fields |= {name: self._fields[name] for name in _ANSWER_LIMITS if self.has(name)}
         return msgspec.json.encode(fields)

@@ -24,6 +24,16 @@ class UpstreamFailed(Exception):
         return str(self.cause) if isinstance(self.cause, EngineLost) else f"{self.engine} answered {self.cause}"
 
     @property
+    def summary(self) -> str:
+        """What other clients may be told. An error's body can quote the request."""
+        return str(self) if isinstance(self.cause, EngineLost) else f"{self.engine} answered HTTP {self.cause.status}"
+
+    @property
+    def may_be_a_crash(self) -> bool:
+        """An engine that dies of a request hangs up or, if only its core has died, answers 5xx."""
+        return self.cause.hung_up if isinstance(self.cause, EngineLost) else self.accomplice is None
+
+    @property
     def may_be_a_failed_load(self) -> bool:
         """vLLM reports one as a bare 500, or on the Responses API by breaking its stream off."""
         is_broken_off = isinstance(self.cause.__cause__, aiohttp.ClientPayloadError)

@@ -174,3 +174,22 @@ async def test_the_systems_resolver_is_used():
 def test_names_as_people_write_them(text, port):
     url = parse_engine_source(text)
     assert (url.scheme, url.host, url.port) == ("dns+http", "name", port)
+
+
+@in_event_loop
+async def test_a_stored_response_on_one_engine_does_not_keep_another_from_leaving():
+    async with deployment(decode=2, admin=True) as proxy:
+        owner, other = proxy.decode
+        answer = asyncio.Event()
+
+        async def slowly(engine, call):
+            await answer.wait()
+            return web.json_response({})
+
+        owner.behaviour = slowly
+        request = asyncio.create_task(proxy.post("/v1/responses", previous_response_id="resp_1"))
+        await until(lambda: owner.calls)
+        await proxy.change("remove", "decode", other.url)
+        await proxy.until_state(other, None)
+        answer.set()
+        assert (await request)[0] == 200

@@ -148,13 +148,17 @@ async def test_a_burst_spreads_over_the_engines():
             request.cancel()
 
 
-@pytest.mark.parametrize("text", ["host:81", "http://host:81/", "http://host:81/v1", "http://host:81/v1/"])
+@pytest.mark.parametrize("text", ["host:81", " host:81 ", "http://host:81/", "http://host:81/v1", "http://host:81/v1/"])
 def test_engine_urls_as_people_write_them(text):
     assert EngineInstance("decode", parse_engine_url(text)).address == "http://host:81"
 
 
+def test_an_engine_has_one_name_with_or_without_its_default_port():
+    assert parse_engine_url("host:80") == parse_engine_url("host")
+
+
 @pytest.mark.parametrize(
-    "text", ["", "a..b:80", "ftp://host", "http://host:port", "http://user:word@host", "http://host?a=1"]
+    "text", ["", "a..b:80", "ftp://host", "http://host:port", "http://user:word@host", "http://host?a=1", "a,b", "a:0"]
 )
 def test_bad_engine_urls_are_named(text):
     with pytest.raises(ValueError, match="URL"):

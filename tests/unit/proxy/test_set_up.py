@@ -118,3 +118,10 @@ async def test_an_engine_that_cannot_prefill_is_not_asked_to_when_p_is_gone():
         status, answer = await proxy.post()
         assert status == 503 and b"No prefill engine" in answer and b"refuses connections" in answer
         assert not proxy.decode[0].calls
+
+
+@in_event_loop
+async def test_a_p_that_gets_sealed_parameters_keeps_a_limit_above_the_thinking_budget():
+    async with deployment(metrics=["python_info 1\n"]) as proxy:
+        await proxy.post("/v1/messages", max_tokens=4096, thinking={"type": "enabled", "budget_tokens": 1024})
+        assert proxy.prefill[0].calls[0].body["max_tokens"] == 4096

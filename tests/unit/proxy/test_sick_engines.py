@@ -280,3 +280,55 @@ async def test_a_callback_that_cannot_listen_is_named(monkeypatch):
         d.behaviour = StubEngine.answer
         await proxy.complete()
         await asyncio.gather(p.stop(), d.stop())
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize("hangs_up", [False, True])
+@in_event_loop
+async def test_a_request_that_crashes_engines_does_not_reach_them_all(role, hangs_up):
+    async def crash(engine, call):
+        await engine.stop_listening()
+        if hangs_up:
+            call.request.transport.abort()
+        return web.Response(status=500)
+
+    async with deployment(prefill=5, decode=5) as proxy:
+        for engine in getattr(proxy, role):
+            engine.behaviour = crash
+        assert (await proxy.post())[0] >= 500
+        assert sum(bool(engine.calls) for engine in getattr(proxy, role)) == 3
+
+
+@in_event_loop
+async def test_a_request_that_no_p_can_serve_ejects_none():
+    async with deployment(prefill=2) as proxy:
+        for engine in proxy.prefill:
+            engine.behaviour = refuse(500)
+        assert [(await proxy.post())[0] for _ in range(4)] == [200] * 4
+        assert set((await proxy.states()).values()) == {"up"}
+
+
+@in_event_loop
+async def test_an_ejection_shows_nothing_of_the_request():
+    async with deployment(decode=2) as proxy:
+        proxy.decode[0].behaviour = refuse(500, "cannot handle a private prompt")
+        while (await proxy.states())[proxy.decode[0].url] != "ejected":
+            await proxy.complete()
+        async with proxy.client.get("/status") as response:
+            status = await response.text()
+        assert "HTTP 500" in status and "private" not in status
+
+
+@in_event_loop
+async def test_requests_end_when_an_engine_stops_behind_a_port_forwarder(monkeypatch):
+    monkeypatch.setattr(health, "LAST_WORDS_SECONDS", 0.5)
+    async with deployment() as proxy:
+        (d,) = proxy.decode
+        d.behaviour = hang
+        request = asyncio.create_task(proxy.post())
+        await until(lambda: d.calls)
+        await d.stop_listening()
+        async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", d.port):
+            d.stop_scheduler()
+            status, body = await request
+        assert status == 502 and b"closes connections unanswered" in body
