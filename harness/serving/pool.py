@@ -1,6 +1,7 @@
 """A real Mooncake master and a segment's owner, each a process that tests can freeze, kill and restart."""
 
 import importlib.util
+import ipaddress
 import os
 import signal
 import subprocess
@@ -11,6 +12,10 @@ from pathlib import Path
 from harness.serving.engines import free_port
 from harness.serving.processes import Command, wait_until
 from vllm_ascend_kv.store.pool.served_names import NOTE_PREFIX
+
+# Mooncake names a lender by its host and one of 2,000 ports, and a process remembers what a name led to for good.
+# Among many pools, a later owner would get a dead one's name. So each has a loopback address of its own.
+_owner_hosts = ipaddress.ip_network("127.1.0.0/16").hosts()
 
 
 def store_config(role="both", connector="AscendKVStoreConnector", **options):
@@ -75,7 +80,12 @@ class PoolServers:
         before = set(self.segments())
         self.owner = _run(
             "mooncake_client",
-            *("--host=127.0.0.1", f"--port={free_port()}", "--metadata_server=P2PHANDSHAKE", "--protocol=tcp"),
+            *(
+                f"--host={next(_owner_hosts)}",
+                f"--port={free_port()}",
+                "--metadata_server=P2PHANDSHAKE",
+                "--protocol=tcp",
+            ),
             *(f"--master_server_address={self.address}", f"--global_segment_size={self._size}"),
         )
         wait_until(lambda: set(self.segments()) - before)
