@@ -16,6 +16,7 @@ from tests.ascend_e2e.test_ascend_context_parallel import DCP2
 from tests.support.ascend.engines import (
     BLOCK,
     CACHED_STATES,
+    IS_OLD,
     TOLERANCES,
     assert_grows,
     deployment,
@@ -48,7 +49,9 @@ def reference(model):
 
 
 def drafts(count, **settings):
-    return "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": count, **settings})
+    """With async scheduling, vLLM 0.23 frees a decoded boundary's state before the accepted tokens are known."""
+    speculation = json.dumps({"method": "mtp", "num_speculative_tokens": count, **settings})
+    return "--speculative-config", speculation, *["--no-async-scheduling"] * IS_OLD
 
 
 def hit_step(*engines):
