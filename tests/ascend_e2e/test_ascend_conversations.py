@@ -1,6 +1,5 @@
 """Conversations that move between engines through the pool, for the caches that are more than plain attention."""
 
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -13,6 +12,8 @@ from harness.serving.evidence import eventually, handoff_config
 from harness.serving.pool import PoolServers
 from tests.ascend_e2e import test_ascend_compressed as compressed
 from tests.ascend_e2e.test_ascend_context_parallel import DCP2
+from tests.ascend_e2e.test_ascend_states import MAMBA2, TP2
+from tests.ascend_e2e.test_ascend_states import drafts as mtp
 from tests.support.ascend.engines import (
     BLOCK,
     CACHED_STATES,
@@ -31,10 +32,8 @@ from tests.support.connectors.multi import multi_config
 
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 
-TP2 = ("--tensor-parallel-size", 2)
 LONG = ("--max-model-len", 2048)
 ANSWER = {"max_tokens": 12}
-MAMBA2 = not_on_old("it cannot decode Mamba2")
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +49,7 @@ def reference(model):
 
 def drafts(count, **settings):
     """With async scheduling, vLLM 0.23 frees a decoded boundary's state before the accepted tokens are known."""
-    speculation = json.dumps({"method": "mtp", "num_speculative_tokens": count, **settings})
-    return "--speculative-config", speculation, *["--no-async-scheduling"] * IS_OLD
+    return *mtp(count, **settings), *["--no-async-scheduling"] * IS_OLD
 
 
 def hit_step(*engines):

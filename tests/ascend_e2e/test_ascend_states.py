@@ -24,8 +24,8 @@ TP2 = ("--tensor-parallel-size", 2)
 MAMBA2 = not_on_old("its runner sets up no Mamba2 backend, so a lone engine dies in its first decode")
 
 
-def drafts(count):
-    return "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": count})
+def drafts(count, **settings):
+    return "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": count, **settings})
 
 
 @pytest.mark.parametrize(

@@ -116,12 +116,12 @@ def host_memory(vllm_config: VllmConfig, cache: LocalCache, options: StoreOption
     nbytes = options.host_bytes(parallel.world_size, layout.num_blocks, block_size, layout.block_bytes)
     # Which heads and tokens of each layer this rank holds.
     shares = [(each.name, each.shard, each.shards, [view.token_shard for view in each.views]) for each in layout.layers]
-    stage = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
-    most = stage // max(layer.shards * view.token_shard.count for layer in layout.layers for view in layer.views)
+    stage_ranks = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
+    finest_split = max(layer.shards * view.token_shard.count for layer in layout.layers for view in layer.views)
     replicas = None
-    if most > 1 and options.share_host_tier is not False:
+    if stage_ranks // finest_split > 1 and options.share_host_tier is not False:
         transfer = vllm_config.kv_transfer_config
         engine = vllm_config.instance_id, os.getppid(), parallel.data_parallel_index, transfer.engine_id
         name = repr((engine, transfer.kv_connector, nbytes, layout.num_blocks, shares))
-        replicas = Replicas(name, stage, needs_pinning=not options.share_host_tier)
+        replicas = Replicas(name, stage_ranks, needs_pinning=not options.share_host_tier)
     return HostMemory(cache.device, nbytes, layout.block_bytes, parallel.rank, replicas)

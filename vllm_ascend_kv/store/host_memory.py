@@ -50,10 +50,9 @@ class HostMemory:
 
     def settle(self) -> None:
         """Learn which ranks share the memory, once every worker of the engine has made its own `HostMemory`."""
-        shared, self._shared = self._shared, None
-        if shared:
-            self.ranks = shared.ranks()
-            shared.close()
+        if self._shared:
+            self.ranks = self._shared.ranks()
+            self.close()
             try:
                 self._device.pin(self._buffer, _in_pages(self.capacity * self.slot_bytes))
             except RuntimeError as error:
@@ -67,6 +66,7 @@ class HostMemory:
         return self.ranks[slot % len(self.ranks)] == self.rank
 
     def close(self) -> None:
+        """Let no more ranks join. The slots stay usable."""
         shared, self._shared = self._shared, None
         if shared:
             shared.close()

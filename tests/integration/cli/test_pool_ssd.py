@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from contextlib import contextmanager
 
 import pytest
 
@@ -101,21 +102,28 @@ def test_a_lone_prompt_reaches_the_disk_without_pressure(tmp_path):
         wait_until(lambda: usage_of(pool)["disk"]["used_bytes"] > PROMPT_BLOCKS << 20)
 
 
-def test_a_full_disk_evicts_and_stays_within_its_size(tmp_path):
+@contextmanager
+def lending_a_disk(folder, size):
+    """A master of the operator's own, a lender that joins it with a disk, and two engines."""
     with PoolServers(master_flags=OFFLOADING_MASTER, started=False) as pool:
         pool.start_master()
         with (
-            PoolCommand("--join", pool.address, "--size", "16MiB", "--ssd", tmp_path, "--ssd-size", "96MiB"),
+            PoolCommand("--join", pool.address, "--size", "16MiB", "--ssd", folder, "--ssd-size", size),
             engine(pool.address, "producer") as writer,
             engine(pool.address, "consumer") as reader,
         ):
-            oldest, _ = save(writer, pool)
-            for _ in range(32):
-                save(writer, pool)
-                assert sum(size_of(path) for path in files_in(tmp_path)) <= 96 << 20
-            prompt, keys = save(writer, pool)
-            push_to_disk(writer, pool, reader, keys)
-            assert [serve(reader, each) for each in (prompt, oldest)] == [HIT, (0, 0)]
+            yield pool, writer, reader
+
+
+def test_a_full_disk_evicts_and_stays_within_its_size(tmp_path):
+    with lending_a_disk(tmp_path, "96MiB") as (pool, writer, reader):
+        oldest, _ = save(writer, pool)
+        for _ in range(32):
+            save(writer, pool)
+            assert sum(size_of(path) for path in files_in(tmp_path)) <= 96 << 20
+        prompt, keys = save(writer, pool)
+        push_to_disk(writer, pool, reader, keys)
+        assert [serve(reader, each) for each in (prompt, oldest)] == [HIT, (0, 0)]
 
 
 def size_of(path):
@@ -127,34 +135,28 @@ def size_of(path):
 
 @pytest.mark.parametrize("fault", ["damaged", "deleted", "cleared"])
 def test_a_fault_of_the_disk_is_a_miss_and_the_prompt_is_stored_again(tmp_path, fault):
-    with PoolServers(master_flags=OFFLOADING_MASTER, started=False) as pool:
-        pool.start_master()
-        with (
-            PoolCommand("--join", pool.address, "--size", "16MiB", "--ssd", tmp_path, "--ssd-size", "256MiB"),
-            engine(pool.address, "producer") as writer,
-            engine(pool.address, "consumer") as reader,
-        ):
-            prompt, keys = save(writer, pool)
-            push_to_disk(writer, pool, reader, keys)
-            for path in tmp_path.rglob("*.bucket"):
-                if fault == "damaged":
-                    with path.open("r+b") as file:
-                        file.write(bytes(path.stat().st_size))
-                elif fault == "deleted":
-                    path.unlink()
-            if fault == "cleared":
-                assert "keeps the copies on disk" in invoke("clear", "--all", *flags_for(pool))
-            assert serve(reader, prompt) == (0, 0)
+    with lending_a_disk(tmp_path, "256MiB") as (pool, writer, reader):
+        prompt, keys = save(writer, pool)
+        push_to_disk(writer, pool, reader, keys)
+        for path in tmp_path.rglob("*.bucket"):
+            if fault == "damaged":
+                with path.open("r+b") as file:
+                    file.write(bytes(path.stat().st_size))
+            elif fault == "deleted":
+                path.unlink()
+        if fault == "cleared":
+            assert "keeps the copies on disk" in invoke("clear", "--all", *flags_for(pool))
+        assert serve(reader, prompt) == (0, 0)
 
-            def hits():
-                save(writer, pool, prompt)
-                reader.scheduler.connector.reset_cache()
-                return serve(reader, prompt) == HIT
+        def hits():
+            save(writer, pool, prompt)
+            reader.scheduler.connector.reset_cache()
+            return serve(reader, prompt) == HIT
 
-            wait_until(hits, 30)
-            prompt, keys = save(writer, pool)  # The disk is still of use.
-            push_to_disk(writer, pool, reader, keys)
-            assert serve(reader, prompt) == HIT
+        wait_until(hits, 30)
+        prompt, keys = save(writer, pool)  # The disk is still of use.
+        push_to_disk(writer, pool, reader, keys)
+        assert serve(reader, prompt) == HIT
 
 
 def test_a_worker_offloads_as_mooncake_json_says(tmp_path):

@@ -88,7 +88,7 @@ class StoreWorker:
     def description(self) -> TierDescription:
         """vLLM asks once every connector of every rank has registered its memory.
 
-        Only now may Ascend connect to the pool, and is it known which ranks share the host tier.
+        So only now can Ascend connect to the pool, and a rank know which others share its host tier.
         """
         if self._pool_transfers and self._pool_transfers.pool.client is None:
             self._pool_transfers.pool.open()

@@ -64,13 +64,12 @@ class StoredTensor:
         if shards == 1:  # The ranks take turns by whole pages, if at all.
             pages, index = shard.among(pages * self.page_size) // self.page_size, 0
         page_stride = self.kernel_blocks * view.block_stride
-        return {
-            (page, (self.first_head + head) * shards + index): view.address
-            + own * page_stride
-            + head * view.heads.stride
-            for own, page in enumerate(pages.tolist())
-            for head in range(view.heads.count)
-        }
+        addresses = {}
+        for own, page in enumerate(pages.tolist()):
+            for head in range(view.heads.count):
+                stored_head = (self.first_head + head) * shards + index
+                addresses[page, stored_head] = view.address + own * page_stride + head * view.heads.stride
+        return addresses
 
 
 def page_sizes(layouts: Sequence[Layout], has_snapshots: bool) -> list[int]:
