@@ -42,7 +42,6 @@ LINKS = (
 )
 # Reads of another host's memory, which is what a pool is.
 ROCE_TO_DEVICE = Link("roce-to-device", _A2, NEW_MODE, (17.8, 21.7, 22.3, 22.5, 22.5, 22.5, 22.5, 22.7), 27.3)
-ROCE_TO_HOST = Link("roce-to-host", _A2, NEW_MODE, (16.2, 19.9, 20.3, 19.8, 19.7, 19.8, 18.1, 18.2), 27.3)
 OLD_ROCE_TO_DEVICE = Link("comm-to-device", _A2, OLD_MODE, (0.69, 1.32, 2.78, 5.66, 10.8, 17.1, 20.7, 22.9), 27.3)
 FABRIC_TO_DEVICE = Link("fabric-to-device", _A3, NEW_MODE, (4.56, 10.0, 18.0, 30.0, 47.2, 62.5, 78.6, 88.8), 165)
-ALL_LINKS = (*LINKS, ROCE_TO_DEVICE, ROCE_TO_HOST, OLD_ROCE_TO_DEVICE, FABRIC_TO_DEVICE)
+ALL_LINKS = (*LINKS, ROCE_TO_DEVICE, OLD_ROCE_TO_DEVICE, FABRIC_TO_DEVICE)

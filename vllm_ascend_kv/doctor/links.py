@@ -73,6 +73,5 @@ def _check_pool(
     if given.get(ascend.FABRIC) == "1" and access.link is not ascend.PoolLink.FABRIC:
         yield Finding("note", _POOL, f"{ascend.FABRIC} is ignored: only an A3 has fabric memory.")
     engine = "a transfer engine of its own" if access.own_engine else "the hand-off's transfer engine"
-    buffers = "on the NPU" if access.from_device else "in host memory"
     uses = "The pool uses" if pool else "None is configured. A pool would use"
-    yield Finding("ok", _POOL, f"{uses} {access.link.value}, with {engine} and buffers {buffers}.")
+    yield Finding("ok", _POOL, f"{uses} {access.link.value}, with {engine}.")

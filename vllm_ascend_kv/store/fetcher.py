@@ -105,13 +105,14 @@ class Fetcher:
                 break
             store_request.held.append(parent)
             if is_new:
+                parent.is_fetched = True
                 new.append(parent)
                 if store_request.fetched_from is None and key.group == self._tier.counted_group:
                     store_request.fetched_from = position * self._tier.groups[key.group].block_size
         self._tier.index.release(present)
         if new:
             self._awaiting_admission.add(store_request)
-            items = [PoolBlock(entry.key, entry.slot, found[entry.key]) for entry in new]
+            items = [PoolBlock(entry.key, entry.slot, found[entry.key], entry.is_fetched) for entry in new]
             job = self._tier.jobs.open(new, partial(self._fetched, new))
             self._tier.step.fetches.append(PoolJob(job, items))
         return True

@@ -1,6 +1,11 @@
-"""One worker's view of the host tier. A slot holds one block of one cache group, in the device's own byte order."""
+"""One worker's view of the host tier. A slot holds one block of one cache group.
 
-from collections.abc import Iterable, Sequence
+A block that was saved lies there in the device's byte order, and one that was fetched in that of the pool's objects. So
+the CPU reorders neither.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple, TypeVar
 
@@ -11,9 +16,11 @@ from torch import Tensor
 from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.layout import Axis, Layer, Layout, TensorView
-from vllm_ascend_kv.memory.plan import Int64Array, Plan, Region, Repeat, strided_plan
+from vllm_ascend_kv.memory.plan import Int64Array, Region, Repeat, strided_plan
 from vllm_ascend_kv.store.host_memory import HostMemory
 from vllm_ascend_kv.store.jobs import DeviceBlock
+from vllm_ascend_kv.store.keys import in_model_order
+from vllm_ascend_kv.store.loading import BlockLoader, TensorLoad
 
 _SlotNumbers = TypeVar("_SlotNumbers", int, Int64Array)
 
@@ -22,8 +29,7 @@ class _SlotPart(NamedTuple):
     """One tensor's share of a slot."""
 
     view: TensorView  # As if the slot at address 0 were block 0.
-    block_pitch: int  # The bytes from one block to the next on the device.
-    saving: Plan  # Copies the device's block 0 to that slot.
+    load: TensorLoad
 
 
 def _part(view: TensorView, kernel_blocks: int, offset: int) -> _SlotPart:
@@ -38,7 +44,7 @@ def _part(view: TensorView, kernel_blocks: int, offset: int) -> _SlotPart:
     saving = strided_plan(view.address, offset, view.width, repeats)
     blocks, rows, heads, tiles = (Axis(axis.count, dense[position]) for position, axis in enumerate(axes))
     in_slot = replace(view, address=offset, block_stride=blocks.stride, rows=rows, heads=heads, tiles=tiles)
-    return _SlotPart(in_slot, kernel_blocks * view.block_stride, saving)
+    return _SlotPart(in_slot, TensorLoad(saving.reversed(), kernel_blocks * view.block_stride))
 
 
 def _in_slot(layer: Layer, parts: list[_SlotPart]) -> Layer:
@@ -60,21 +66,29 @@ class HostTier:
     """
 
     def __init__(
-        self, layout: Layout, device: Device, regions: Sequence[Region], tensors: Sequence[Tensor], memory: HostMemory
+        self,
+        layout: Layout,
+        device: Device,
+        regions: Sequence[Region],
+        tensors: Sequence[Tensor],
+        memory: HostMemory,
+        may_buffer: bool,
     ) -> None:
         self.memory = memory
-        self.layers: dict[str, Layer] = {}  # As they lie in a slot.
-        self._parts: dict[str, list[_SlotPart]] = {}
+        self.layers = {layer.name: layer for layer in sorted(layout.layers, key=lambda each: in_model_order(each.name))}
+        self.saved_layers: dict[str, Layer] = {}  # As they lie in a saved block's slot.
+        self.fetched_loads: Mapping[str, list[TensorLoad]] = {}  # By layer. Set before anything is fetched.
+        self._saved_loads: dict[str, list[TensorLoad]] = {}
         self._group_bytes = [0] * len(layout.groups)
-        for layer in layout.layers:
-            parts = self._parts[layer.name] = []
+        for layer in self.layers.values():
+            parts, group = [], layout.groups[layer.group]
             for view in layer.views:
-                parts.append(
-                    _part(view, layout.groups[layer.group].kernel_blocks(view), self._group_bytes[layer.group])
-                )
-                self._group_bytes[layer.group] += parts[-1].saving.nbytes
-            self.layers[layer.name] = _in_slot(layer, parts)
-        self._copier = Copier(device, [*regions, memory.region], tensors)
+                parts.append(_part(view, group.kernel_blocks(view), self._group_bytes[layer.group]))
+                self._group_bytes[layer.group] += parts[-1].load.plan.nbytes
+            self.saved_layers[layer.name] = _in_slot(layer, parts)
+            self._saved_loads[layer.name] = [part.load for part in parts]
+        self._copier = Copier(device, [*regions, memory.region])
+        self._loader = BlockLoader(device, [*regions, memory.region], tensors, may_buffer)
 
     def address(self, slot: _SlotNumbers) -> _SlotNumbers:
         return self.memory.region.start + slot * self.memory.slot_bytes
@@ -82,21 +96,27 @@ class HostTier:
     def nbytes(self, moves: Sequence[DeviceBlock]) -> int:
         return sum(self._group_bytes[move.group] for move in moves)
 
-    def save(self, moves: Sequence[DeviceBlock], layers: Iterable[str]) -> None:
-        self._copier.copy(self._saving([move for move in moves if self.memory.writes(move.slot)], layers))
+    def save(self, moves: Sequence[DeviceBlock], layers: Sequence[str]) -> None:
+        kinds = self._by_kind((move for move in moves if self.memory.writes(move.slot)), layers)
+        self._copier.copy([each.for_blocks(*where).reversed() for tensors, *where in kinds for each in tensors])
 
-    def load(self, moves: Sequence[DeviceBlock], layers: Iterable[str]) -> None:
-        self._copier.copy([plan.reversed() for plan in self._saving(moves, layers)])
+    def load(self, moves: Sequence[DeviceBlock], layers: Sequence[str]) -> None:
+        for kind in self._by_kind(moves, layers):
+            self._loader.load(*kind)
 
-    def _saving(self, moves: Sequence[DeviceBlock], layers: Iterable[str]) -> list[Plan]:
-        groups, blocks, slots = np.array(moves, np.int64).reshape(-1, 3).T
-        by_group = {group: (blocks[groups == group], self.address(slots[groups == group])) for group in set(groups)}
-        plans = []
-        for name in layers:
-            if (group := self.layers[name].group) in by_group:
-                blocks, addresses = by_group[group]
-                for part in self._parts[name]:
-                    first = part.saving
-                    source, target = first.source + blocks * part.block_pitch, first.target + addresses
-                    plans.append(Plan(source, target, first.length.repeat(len(blocks)), first.repeats))
-        return plans
+    def _by_kind(
+        self, moves: Iterable[DeviceBlock], layers: Sequence[str]
+    ) -> Iterator[tuple[list[TensorLoad], Int64Array, Int64Array]]:
+        """For each cache group and byte order: its tensors among the layers, its slots' addresses, and its blocks."""
+        kinds: dict[tuple[int, bool], list[tuple[int, int]]] = defaultdict(list)
+        for move in moves:
+            kinds[move.group, move.is_fetched].append((move.slot, move.block))
+        for (group, is_fetched), pairs in kinds.items():
+            loads = self.fetched_loads if is_fetched else self._saved_loads
+            if tensors := [load for name in layers if self.layers[name].group == group for load in loads[name]]:
+                slots, blocks = np.array(pairs, np.int64).T
+                yield tensors, self.address(slots), blocks
+
+    def close(self) -> None:
+        self._loader.close()
+        self.memory.close()

@@ -62,6 +62,9 @@ class HostMemory:
     def capacity(self) -> int:
         return self._own_slots * len(self.ranks)
 
+    def slot(self, slot: int) -> memoryview:
+        return self._buffer.tensor.numpy().data[slot * self.slot_bytes :][: self.slot_bytes]
+
     def writes(self, slot: int) -> bool:
         return self.ranks[slot % len(self.ranks)] == self.rank
 

@@ -26,6 +26,7 @@ class Entry:
     holds: int = 0
     filling: bool = True
     pooled: bool = False  # Seen in the pool at some time.
+    is_fetched: bool = False  # A fetch fills its slot, so its bytes are in the pool's order and not the device's.
     label: Any = None  # Whatever the `TierListener` keeps here, to name the block in its events.
 
 

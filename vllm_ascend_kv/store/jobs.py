@@ -15,6 +15,7 @@ class DeviceBlock(NamedTuple):
     group: int
     block: int
     slot: int
+    is_fetched: bool = False  # As in its `Entry`.
 
 
 class PoolBlock(NamedTuple):
@@ -23,6 +24,7 @@ class PoolBlock(NamedTuple):
     key: BlockKey
     slot: int
     cuts: Cuts
+    is_fetched: bool  # As in its `Entry`.
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,6 +28,11 @@ class BlockKey(NamedTuple):
     @property
     def pages(self) -> list[bytes]:
         return [self.digests[first : first + DIGEST_BYTES] for first in range(0, len(self.digests), DIGEST_BYTES)]
+
+
+def in_model_order(name: str) -> list[str]:
+    """A sort key for layer names that puts layer 2 before layer 10."""
+    return [part.zfill(9) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def canonical(value: object) -> bytes:

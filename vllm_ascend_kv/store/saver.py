@@ -81,7 +81,7 @@ class Saver:
             self._tier.step.saves.append(CopyJob(job, moves))
         if published and self._catalog:
             own_cuts = self._catalog.own_cuts
-            items = [PoolBlock(entry.key, entry.slot, own_cuts(entry.key.group)) for entry in published]
+            items = [PoolBlock(each.key, each.slot, own_cuts(each.key.group), each.is_fetched) for each in published]
             job = self._tier.jobs.open(published, partial(self._published, published))
             self._tier.step.publishes.append(PoolJob(job, items))
         self._tier.index.release(held)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from benchmarks.ascend.cases import BLOCK_TOKENS, TOKENS
-from benchmarks.ascend.costs import FABRIC_TO_DEVICE, OLD_ROCE_TO_DEVICE, ROCE_TO_DEVICE, ROCE_TO_HOST, Link
+from benchmarks.ascend.costs import FABRIC_TO_DEVICE, OLD_ROCE_TO_DEVICE, ROCE_TO_DEVICE, Link
 
 SPARE_BLOCKS = 4
 
@@ -34,19 +34,15 @@ PEERS = (Store("store", "AscendStoreConnector"), Store("store-async", "AscendSto
 
 @dataclass(frozen=True)
 class PoolLink:
-    """One way to reach the pool. vllm-ascend reads it into the device, and we read it into the host over RoCE."""
+    """One way to read the pool into the device."""
 
     name: str
     variable: str  # Which is set to 1.
-    theirs: Link
-    ours: Link
-
-    def of(self, store: Store) -> Link:
-        return self.ours if store is OURS else self.theirs
+    costs: Link
 
 
 POOL_LINKS = (
-    PoolLink("a2-roce-hixl_cs", "HCCL_INTRA_ROCE_ENABLE", ROCE_TO_DEVICE, ROCE_TO_HOST),
-    PoolLink("a2-roce-comm", "HCCL_INTRA_ROCE_ENABLE", OLD_ROCE_TO_DEVICE, OLD_ROCE_TO_DEVICE),
-    PoolLink("a3-fabric", "ASCEND_ENABLE_USE_FABRIC_MEM", FABRIC_TO_DEVICE, FABRIC_TO_DEVICE),
+    PoolLink("a2-roce-hixl_cs", "HCCL_INTRA_ROCE_ENABLE", ROCE_TO_DEVICE),
+    PoolLink("a2-roce-comm", "HCCL_INTRA_ROCE_ENABLE", OLD_ROCE_TO_DEVICE),
+    PoolLink("a3-fabric", "ASCEND_ENABLE_USE_FABRIC_MEM", FABRIC_TO_DEVICE),
 )

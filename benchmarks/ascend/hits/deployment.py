@@ -52,12 +52,12 @@ class Deployment:
             Path(folder, name).write_text(json.dumps(content))
         variables = {
             link.variable: "1",
-            "ASCEND_LOCAL_COMM_RES": link.of(store).mode,
+            "ASCEND_LOCAL_COMM_RES": link.costs.mode,
             "MOONCAKE_CONFIG_PATH": f"{folder}/mooncake.json",
             "VLLM_RPC_BASE_PATH": folder,  # vllm-ascend's socket for lookups.
         }
         board.reset()
-        board.begin(link.of(store))
+        board.begin(link.costs)
         self._engine = Remote(partial(_engine, variables, folder, case, store.kv_config(case), board))
         resources.callback(self._engine.close)
 
@@ -82,7 +82,7 @@ class Deployment:
     def _hit(self, load, prompt, tier, link):
         if tier == "pool" and "host" in self._store.tiers:
             self._ask("empty_host_tier")
-        self._board.begin(link.of(self._store))
+        self._board.begin(link.costs)
         tokens, seconds, usage = self._ask("run", load, prompt)
         if tokens != load.tokens - TAIL_TOKENS:
             raise Failed(f"a {tier} hit had {tokens} tokens of {load.tokens - TAIL_TOKENS}, in {load}")

@@ -35,7 +35,7 @@ def measure(case, links, stores, board, repeats):
 
 
 def _empty_row(case, link):
-    wire_ms = round(1000 * link.theirs.wire_seconds(case.request_bytes(TOKENS)), 2)
+    wire_ms = round(1000 * link.costs.wire_seconds(case.request_bytes(TOKENS)), 2)
     return {"case": case.name, "link": link.name, "wire_ms": wire_ms, "runs": {}, "errors": {}}
 
 

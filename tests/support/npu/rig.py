@@ -14,7 +14,7 @@ from harness.rig.fake_model import WrongKV
 LAYER_SECONDS = 0.002  # Lets a thread that waits for no event read a layer before it is written.
 
 
-def _moved(caches, device):
+def _moved(caches, device, origins):
     """The same tensors in aligned allocations of the device, as vllm-ascend makes them."""
     homes = {}
 
@@ -22,7 +22,8 @@ def _moved(caches, device):
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in homes:
             home = homes[storage.data_ptr()] = device.allocate(storage.nbytes()).tensor
-            home.copy_(torch.empty(0, dtype=torch.uint8).set_(storage))
+            origins.append((torch.empty(0, dtype=torch.uint8).set_(storage), home))
+            home.copy_(origins[-1][0])
         home = homes[storage.data_ptr()].view(tensor.dtype)
         return home.as_strided(tensor.shape, tensor.stride(), home.storage_offset() + tensor.storage_offset())
 
@@ -31,16 +32,21 @@ def _moved(caches, device):
 
 @contextmanager
 def rig_on(device):
-    start = rig.RigEngine._start
+    """Yields a function that copies the caches back to the tensors that `allocate` returned."""
+    start, origins = rig.RigEngine._start, []
+
+    def copy_back():
+        for origin, home in origins:
+            origin.copy_(home)
 
     def start_on_device(engine, partition, num_blocks, allocate):
-        start(engine, partition, num_blocks, lambda *arguments: _moved(allocate(*arguments), device))
+        start(engine, partition, num_blocks, lambda *arguments: _moved(allocate(*arguments), device, origins))
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(rig.RigEngine, "_start", start_on_device))
         if "emulated" in device.name:
             stack.enter_context(_queued_model())
-        yield
+        yield copy_back
 
 
 @contextmanager

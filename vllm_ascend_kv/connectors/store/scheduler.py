@@ -203,7 +203,10 @@ class StoreScheduler:
                 found = self._swap.entries(request, state.local, tokens)
             else:
                 found = self._tier.entries(state, tokens)
-            moves = [DeviceBlock(entry.key.group, tables[entry.key.group][at], entry.slot) for at, entry in found]
+            moves = [
+                DeviceBlock(entry.key.group, tables[entry.key.group][at], entry.slot, entry.is_fetched)
+                for at, entry in found
+            ]
             job = self._tier.jobs.open([entry for _, entry in found])
             waiter = request.request_id if state.loads_async else ""
             self._tier.step.loads.append(CopyJob(job, [move for move in moves if move.block != NULL_BLOCK], waiter))

@@ -16,7 +16,6 @@ from vllm_ascend_kv.options.connectors import StoreOptions
 from vllm_ascend_kv.options.mooncake_json import pool_settings
 from vllm_ascend_kv.store.host import HostTier
 from vllm_ascend_kv.store.jobs import CopyJob, DeviceBlock, JobReport
-from vllm_ascend_kv.store.pool.objects import in_model_order
 from vllm_ascend_kv.store.pool.transfers import PoolTransfers
 from vllm_ascend_kv.threads import DaemonExecutor
 
@@ -56,8 +55,8 @@ class StoreWorker:
         self._vllm_config, self._options, self._recorder = vllm_config, options, recorder
         self._layout, self._device = cache.layout, cache.device
         memory = engine.host_memory(vllm_config, cache, options)
-        self._host = HostTier(cache.layout, cache.device, cache.regions, cache.tensors, memory)
-        self._layers = sorted(self._host.layers, key=in_model_order)
+        self._host = HostTier(cache.layout, cache.device, cache.regions, cache.tensors, memory, may_buffer=keyed)
+        self._layers = list(self._host.layers)  # In the model's order.
         self._progress = threading.Event()  # Set when a load or a pool transfer ends.
         self._pool_transfers = None
         if keyed and (settings := pool_settings(options)):
@@ -99,7 +98,7 @@ class StoreWorker:
     def close(self) -> None:
         self._loading.close()
         self._saving.close()
-        self._host.memory.close()
+        self._host.close()
         if self._pool_transfers:
             self._pool_transfers.close()
 

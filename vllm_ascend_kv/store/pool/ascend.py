@@ -48,11 +48,6 @@ class PoolAccess(NamedTuple):
     link: PoolLink
     own_engine: bool  # The client starts a transfer engine of its own, and does not share the hand-off's.
 
-    @property
-    def from_device(self) -> bool:
-        """Whether transfers need buffers on the NPU. The vendor documents host to host only for RoCE."""
-        return self.link is not PoolLink.ROCE
-
 
 def set_pool_defaults(environment: MutableMapping[str, str], chip: Chip, releases: Releases) -> None:
     """Settle the variables that Mooncake would otherwise misread. Must come before `pool_access`."""

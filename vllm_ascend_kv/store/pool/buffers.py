@@ -1,13 +1,19 @@
-"""The memory through which one thread moves a batch of objects to or from the pool."""
+"""Moves objects between the host tier's slots and the memory that the pool's back end reads and writes.
+
+That memory is on the device, so an NPU's copy engine does the work. There the CPU never copies an object that lies in
+its slot as it is, as a fetched one normally does. Any other is packed or unpacked in a buffer on the host.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from vllm_ascend_kv.memory.copier import Copier
-from vllm_ascend_kv.memory.device import Device
+from vllm_ascend_kv.memory.device import Device, Npu
 from vllm_ascend_kv.memory.layout import CACHE_LINE
 from vllm_ascend_kv.memory.plan import Plan
+from vllm_ascend_kv.store.host import HostTier
+from vllm_ascend_kv.store.pool.objects import CHECKSUM_BYTES, checksum
 from vllm_ascend_kv.store.pool.share import PoolObject
 
 
@@ -15,9 +21,7 @@ class PlacedObject(NamedTuple):
     """An object in a buffer."""
 
     obj: PoolObject
-    address: int  # In the buffer's host memory.
-    data: memoryview  # The bytes there.
-    exposed: int  # The address that the back end gets.
+    start: int  # Counted from the buffer's.
 
 
 def padded(size: int) -> int:
@@ -25,41 +29,59 @@ def padded(size: int) -> int:
     return -(-size // CACHE_LINE) * CACHE_LINE
 
 
-def columns(batch: Sequence[PlacedObject]) -> tuple[list[str], list[int], list[int]]:
-    """The names, addresses and sizes, as the back end takes them."""
-    return [each.obj.name for each in batch], [each.exposed for each in batch], [each.obj.size for each in batch]
+def placed(batch: Sequence[PoolObject]) -> list[PlacedObject]:
+    return list(map(PlacedObject, batch, accumulate((padded(obj.size) for obj in batch), initial=0)))
 
 
 class ObjectBuffer:
-    """Objects are packed and checked in `host`, and the back end reads and writes `exposed`.
+    """Holds one batch of objects at a time, in `exposed`. Several threads may work on different objects of it."""
 
-    The two are the same memory, unless the link to the pool needs a buffer `on_device`. It holds one batch at a time.
-    """
+    def __init__(self, device: Device, size: int, tier: HostTier) -> None:
+        self._tier, self._host = tier, device.allocate_host(size)
+        self._bytes = self._host.tensor.numpy().data
+        self.exposed = device.allocate(size) if isinstance(device, Npu) else self._host
+        self._copier = Copier(device, list({tier.memory.region, self._host.region, self.exposed.region}))
 
-    def __init__(self, device: Device, size: int, on_device: bool) -> None:
-        self.host = device.allocate_host(size)
-        self.exposed = device.allocate(size) if on_device else self.host
-        self._copier = Copier(device, [self.host.region, self.exposed.region]) if on_device else None
+    def columns(self, batch: Sequence[PlacedObject]) -> tuple[list[str], list[int], list[int]]:
+        """The names, addresses and sizes, as the back end takes them."""
+        addresses = [self.exposed.region.start + each.start for each in batch]
+        return [each.obj.name for each in batch], addresses, [each.obj.size for each in batch]
 
-    def place(self, batch: Sequence[PoolObject]) -> list[PlacedObject]:
-        memory, host, exposed = self.host.tensor.numpy().data, self.host.region.start, self.exposed.region.start
-        offsets = accumulate((padded(obj.size) for obj in batch[:-1]), initial=0)
-        return [
-            PlacedObject(obj, host + offset, memory[offset : offset + obj.size], exposed + offset)
-            for obj, offset in zip(batch, offsets, strict=True)
-        ]
+    def pack(self, each: PlacedObject) -> None:
+        """Bring an object from its slot to `exposed`, with its checksum."""
+        self._copier.copy(self._packing(each))
+        self._trailer(each)[:] = checksum(each.obj.name, self._payload(each))
+        self._copier.copy([self._exposing(each)])
 
-    def expose(self, objects: Sequence[PlacedObject]) -> None:
-        """Make these neighbours ready for a put."""
-        if self._copier:
-            self._copier.copy([_to_exposed(objects)])
+    def unpack(self, each: PlacedObject) -> bool:
+        """Bring an object from `exposed` to its slot. Return whether its checksum is right."""
+        self._copier.copy([self._exposing(each).reversed()])
+        self._copier.copy([plan.reversed() for plan in self._packing(each)])
+        # The checksum comes after the copies, because an earlier read that failed may still be writing to `exposed`.
+        return checksum(each.obj.name, self._payload(each)) == self._trailer(each)
 
-    def collect(self, objects: Sequence[PlacedObject]) -> None:
-        """Bring these neighbours to `host` after a get."""
-        if self._copier:
-            self._copier.copy([_to_exposed(objects).reversed()])
+    def _packing(self, each: PlacedObject) -> list[Plan]:
+        """From the slot to the host buffer, unless the slot has the payload in one piece."""
+        if each.obj.offset is not None:
+            return []
+        slot, target = self._tier.address(each.obj.slot), self._host.region.start + each.start
+        return [plan.shifted(slot, target) for plan in each.obj.packing]
 
+    def _exposing(self, each: PlacedObject) -> Plan:
+        """The payload and the checksum, from where they lie on the host to `exposed`, if that is elsewhere."""
+        obj, size = each.obj, each.obj.size - CHECKSUM_BYTES
+        host, exposed = self._host.region.start + each.start, self.exposed.region.start + each.start
+        payload = host if obj.offset is None else self._tier.address(obj.slot) + obj.offset
+        plan = Plan.of([payload, host + size], [exposed, exposed + size], [size, CHECKSUM_BYTES])
+        return plan[plan.source != plan.target]
 
-def _to_exposed(objects: Sequence[PlacedObject]) -> Plan:
-    first, last = objects[0], objects[-1]
-    return Plan.of([first.address], [first.exposed], [last.address + last.obj.size - first.address])
+    def _payload(self, each: PlacedObject) -> memoryview:
+        offset, size = each.obj.offset, each.obj.size - CHECKSUM_BYTES
+        return (
+            self._bytes[each.start :][:size]
+            if offset is None
+            else self._tier.memory.slot(each.obj.slot)[offset:][:size]
+        )
+
+    def _trailer(self, each: PlacedObject) -> memoryview:
+        return self._bytes[each.start :][each.obj.size - CHECKSUM_BYTES : each.obj.size]

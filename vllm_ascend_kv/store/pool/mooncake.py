@@ -43,7 +43,7 @@ class MooncakePool:
     """A `PoolBackend` over Mooncake's store client, with that protocol's rules for threads.
 
     Without a `device` it can only look names up, and opens no port. With one, it moves bytes to and from `buffers`,
-    which must lie where `prepare_access` says. While it is suspended, a thread of its own tries to reach the master
+    which must lie on that device. While it is suspended, a thread of its own tries to reach the master
     again. Before 0.3.12 Mooncake waits 30 s for a frozen master whatever we set, so callers keep their own deadlines.
     """
 

@@ -4,7 +4,6 @@ A recurrent state is cut into slices that count as heads. docs/store.md describe
 """
 
 import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import xxhash
 
 from vllm_ascend_kv.memory.layout import CacheGroup, Layout
 from vllm_ascend_kv.store.jobs import Cuts
-from vllm_ascend_kv.store.keys import BlockKey, canonical
+from vllm_ascend_kv.store.keys import BlockKey, canonical, in_model_order
 from vllm_ascend_kv.store.pool.pages import Sharding, StoredTensor, stored_tensors
 
 KEY_PREFIX = "ascend-kv/1/"
@@ -95,11 +94,6 @@ class ObjectCatalog:
 
 
 _ByRank = dict[int, dict[str, list[StoredTensor]]]  # A section's tensors, by rank and layer.
-
-
-def in_model_order(name: str) -> list[str]:
-    """A sort key for layer names that puts layer 2 before layer 10."""
-    return [part.zfill(9) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def _section(

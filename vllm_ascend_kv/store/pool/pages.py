@@ -7,17 +7,20 @@ the same objects.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from math import gcd, lcm
+from itertools import product
+from math import gcd, lcm, prod
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from vllm_ascend_kv.memory.cutting import joined
 from vllm_ascend_kv.memory.layout import Axis, CacheGroup, Layer, Layout, TensorView
-from vllm_ascend_kv.memory.plan import Plan, Repeat, concatenated, strided_plan
+from vllm_ascend_kv.memory.plan import Plan, Repeat, strided_plan
 
 STATE_SLICES = 16  # A recurrent state is cut into this many, if it can be, so that any TP up to that holds whole ones.
+
+Place = tuple[int, int]  # A page of a block, and a head.
 
 
 class Sharding(NamedTuple):
@@ -41,35 +44,36 @@ class StoredTensor:
     """One rank's share of one tensor, as the pool sees it."""
 
     view: TensorView
-    first_head: int
     sharding: Sharding
-    page_size: int
-    pages: int  # In a block.
-
-    @property
-    def kernel_blocks(self) -> int:
-        """In one object."""
-        return max(1, self.page_size // self.sharding.token_shards // self.view.tokens)
+    kernel_blocks: int  # In one object.
+    held: dict[Place, int]  # For each object of a block that this rank has, its address in block 0.
 
     @property
     def shape(self) -> tuple[str, int, int]:
         """The encoding, the rows and the bytes in a row of one object."""
         return self.view.encoding, self.kernel_blocks * self.view.rows.count, self.view.tiles.count * self.view.width
 
-    @cached_property
-    def held(self) -> dict[tuple[int, int], int]:
-        """For each page and head of a block that this rank has, its address in block 0."""
-        view, shard, shards = self.view, self.view.token_shard, self.sharding.token_shards
-        pages, index = np.arange(self.pages), shard.index
-        if shards == 1:  # The ranks take turns by whole pages, if at all.
-            pages, index = shard.among(pages * self.page_size) // self.page_size, 0
-        page_stride = self.kernel_blocks * view.block_stride
-        addresses = {}
-        for own, page in enumerate(pages.tolist()):
-            for head in range(view.heads.count):
-                stored_head = (self.first_head + head) * shards + index
-                addresses[page, stored_head] = view.address + own * page_stride + head * view.heads.stride
-        return addresses
+    @property
+    def nbytes(self) -> int:
+        """In one object."""
+        return prod(self.shape[1:])
+
+    def packing(self, address: int, target: int) -> Plan:
+        """The plan that copies one of the `held` addresses to `target`, in an object's order."""
+        view, row_bytes = self.view, self.shape[2]
+        repeats = (
+            Repeat(self.kernel_blocks, view.block_stride, view.rows.count * row_bytes),
+            Repeat(view.rows.count, view.rows.stride, row_bytes),
+            Repeat(view.tiles.count, view.tiles.stride, view.width),
+        )
+        return strided_plan(address, target, view.width, repeats)
+
+    def packed(self, held: dict[Place, int]) -> "StoredTensor":
+        """The tensor as it lies at those addresses, in an object's order."""
+        view, row_bytes = self.view, self.shape[2]
+        rows, tiles = Axis(view.rows.count, row_bytes), Axis(view.tiles.count, view.width)
+        dense = replace(view, block_stride=rows.count * row_bytes, rows=rows, tiles=tiles)
+        return StoredTensor(dense, self.sharding, self.kernel_blocks, held)
 
 
 def page_sizes(layouts: Sequence[Layout], has_snapshots: bool) -> list[int]:
@@ -109,7 +113,15 @@ def stored_tensors(layer: Layer, group: CacheGroup, page_size: int) -> Iterator[
         if shard.count > 1 and shard.interleave % page_size:
             sharding = Sharding(sharding.heads, shard.count, shard.interleave)
         pages = 1 if group.recurrent else group.block_size // page_size
-        yield StoredTensor(view, layer.shard // view.copies * heads, sharding, page_size, pages)
+        kernel_blocks = max(1, page_size // sharding.token_shards // view.tokens)
+        own_pages, turn = np.arange(pages), shard.index
+        if sharding.token_shards == 1:  # The ranks take turns by whole pages, if at all.
+            own_pages, turn = shard.among(own_pages * page_size) // page_size, 0
+        first_head, held = layer.shard // view.copies * heads, {}
+        for (number, page), head in product(enumerate(own_pages.tolist()), range(heads)):
+            offset = number * kernel_blocks * view.block_stride + head * view.heads.stride
+            held[page, (first_head + head) * sharding.token_shards + turn] = view.address + offset
+        yield StoredTensor(view, sharding, kernel_blocks, held)
 
 
 def _sliced(layer: Layer) -> Iterator[TensorView]:
@@ -124,22 +136,33 @@ def _sliced(layer: Layer) -> Iterator[TensorView]:
             yield replace(view, heads=Axis(slices, inner.count * inner.stride), tiles=inner)
 
 
-def packings(layers: Iterable[tuple[int, Sequence[StoredTensor]]]) -> dict[tuple[int, int], list[Plan]]:
+def as_fetched(tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
+    """One cache group's tensors, in model order, as they lie in the slot of a fetched block.
+
+    That is object after object, each without its checksum and without what this rank does not hold.
+    """
+    objects: dict[tuple[Sharding, Place], list[int]] = defaultdict(list)
+    for number, tensor in enumerate(tensors):
+        for place in tensor.held:
+            objects[tensor.sharding, place].append(number)
+    held: list[dict[Place, int]] = [{} for _ in tensors]
+    offset = 0
+    for (_, place), numbers in objects.items():
+        for number in numbers:
+            held[number][place] = offset
+            offset += tensors[number].nbytes
+    return [tensor.packed(addresses) for tensor, addresses in zip(tensors, held, strict=True)]
+
+
+def packings(layers: Iterable[tuple[int, Sequence[StoredTensor]]]) -> dict[Place, list[Plan]]:
     """For each page and head, the plans that copy what this rank has of it from block 0 to an object at address 0.
 
     `layers` has each layer's offset in the object, and its tensors.
     """
-    alike: dict[tuple[int, int], dict[object, list[Plan]]] = defaultdict(lambda: defaultdict(list))
+    alike: dict[Place, list[Plan]] = defaultdict(list)
     for target, tensors in layers:
         for tensor in tensors:
-            view, (_, rows, row_bytes) = tensor.view, tensor.shape
-            repeats = (
-                Repeat(tensor.kernel_blocks, view.block_stride, view.rows.count * row_bytes),
-                Repeat(view.rows.count, view.rows.stride, row_bytes),
-                Repeat(view.tiles.count, view.tiles.stride, view.width),
-            )
             for place, address in tensor.held.items():
-                plan = strided_plan(address, target, view.width, repeats)
-                alike[place][int(plan.length[0]), plan.repeats].append(plan)
-            target += rows * row_bytes
-    return {place: [concatenated(each).merged() for each in plans.values()] for place, plans in alike.items()}
+                alike[place].append(tensor.packing(address, target))
+            target += tensor.nbytes
+    return {place: [plan.merged() for plan in joined(plans)] for place, plans in alike.items()}

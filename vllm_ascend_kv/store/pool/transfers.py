@@ -11,19 +11,18 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
 
-from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.device import Device
-from vllm_ascend_kv.memory.plan import Plan
 from vllm_ascend_kv.metrics import Recorder
 from vllm_ascend_kv.options.mooncake_json import PoolSettings
 from vllm_ascend_kv.store.host import HostTier
 from vllm_ascend_kv.store.jobs import JobReport, PoolJob
 from vllm_ascend_kv.store.pool.backend import FULL, MISSING, PoolBackend
-from vllm_ascend_kv.store.pool.buffers import ObjectBuffer, PlacedObject, columns, padded
-from vllm_ascend_kv.store.pool.mooncake import MooncakePool, prepare_access
-from vllm_ascend_kv.store.pool.objects import CHECKSUM_BYTES, ObjectCatalog, checksum
+from vllm_ascend_kv.store.pool.buffers import ObjectBuffer, PlacedObject, padded, placed
+from vllm_ascend_kv.store.pool.mooncake import MooncakePool
+from vllm_ascend_kv.store.pool.objects import CHECKSUM_BYTES, ObjectCatalog
 from vllm_ascend_kv.store.pool.served_names import note_key
 from vllm_ascend_kv.store.pool.share import PoolObject, RankShare
 from vllm_ascend_kv.threads import DaemonExecutor
@@ -32,7 +31,7 @@ logger = logging.getLogger("vllm.ascend_kv")
 
 STAGING_BYTES = 33 << 20  # Each thread's buffer: 32 MiB of KV, and room for its checksums.
 FETCH_THREADS = 2  # One receives while the other's batch is verified.
-MAX_CHECK_THREADS = 8  # Ascend's links bring bytes several times as fast as one core copies and verifies them.
+MAX_CHECK_THREADS = 8  # Ascend's links bring bytes several times as fast as one core verifies them.
 MAX_BATCH_OBJECTS = 256
 PUBLISH_SECONDS = 10.0
 # The pause after a stalled transfer: as long as the master takes to notice that a segment's owner is gone.
@@ -63,6 +62,18 @@ class _JobProgress:
         self.pending: dict[int, int] = {item.slot: 1 for item in transfer.items}  # Each slot's unfinished objects.
         self.tasks = 1  # Queued or running.
 
+    @contextmanager
+    def using_slots(self) -> Iterator[bool]:
+        """Gives False if the job is over. Otherwise its slots stay its own until the block ends."""
+        with self.lock:
+            may = not self.over
+            self.copies += may
+        try:
+            yield may
+        finally:
+            with self.lock:
+                self.copies -= may
+
 
 class PoolTransfers:
     """Runs one worker's pool jobs, on `FETCH_THREADS` threads that fetch, some that verify, and one that publishes.
@@ -89,17 +100,16 @@ class PoolTransfers:
         self._receiving = threading.Lock()  # Mooncake spins while it waits, so two reads at once are slower than one.
 
         size = max(STAGING_BYTES, 2 * host.memory.slot_bytes)
-        access = prepare_access(settings, device)
-        buffers = [ObjectBuffer(device, size, bool(access and access.from_device)) for _ in range(1 + FETCH_THREADS)]
+        buffers = [ObjectBuffer(device, size, host) for _ in range(1 + FETCH_THREADS)]
         self._publish_buffer = buffers[0]
         self._fetch_buffers: queue.SimpleQueue[ObjectBuffer] = queue.SimpleQueue()
         for buffer in buffers[1:]:
             self._fetch_buffers.put(buffer)
         self._staging_bytes = size
-        self._copier = Copier(device, [host.memory.region, *(buffer.host.region for buffer in buffers)])
         self.pool: PoolBackend = MooncakePool(settings, address, device, [buffer.exposed.region for buffer in buffers])
         self._fetching = DaemonExecutor("fetch", FETCH_THREADS, device.enter_thread)
-        self._check_threads = min(MAX_CHECK_THREADS, len(os.sched_getaffinity(0)))
+        # Two for each core, since on an NPU they spend half their time waiting for copies.
+        self._check_threads = min(MAX_CHECK_THREADS, 2 * len(os.sched_getaffinity(0)))
         self._checking = DaemonExecutor("check", self._check_threads, device.enter_thread)
         self._publishing = DaemonExecutor("publish", 1, device.enter_thread)
 
@@ -108,6 +118,7 @@ class PoolTransfers:
     def use(self, catalog: ObjectCatalog) -> None:
         """It comes with a step, since only the scheduler has every rank's layout. New weights bring another."""
         self._share = RankShare(catalog, self._host)
+        self._host.fetched_loads = self._share.fetched_loads
 
     def fetch(self, transfer: PoolJob) -> None:
         job = _JobProgress(transfer, self._share, self._fetch_seconds, is_fetch=True)
@@ -177,9 +188,9 @@ class PoolTransfers:
     def _fetch(self, job: _JobProgress, objects: list[PoolObject]) -> None:
         buffer = self._fetch_buffers.get()
         try:
-            batch = buffer.place(objects)
+            batch = placed(objects)
             with self._receiving:
-                statuses = self.pool.get(*columns(batch))
+                statuses = self.pool.get(*buffer.columns(batch))
             arrived = next((index for index, status in enumerate(statuses) if status < 0), len(batch))
             step = max(1, -(-arrived // self._check_threads))
             parts = (slice(first, min(first + step, arrived)) for first in range(0, arrived, step))
@@ -194,32 +205,18 @@ class PoolTransfers:
 
     def _unpack(self, job: _JobProgress, buffer: ObjectBuffer, batch: list[PlacedObject], sizes: list[int]) -> None:
         """Copy fetched objects to their slots, and verify them."""
-        buffer.collect(batch)
-        for (obj, address, data, _), size in zip(batch, sizes, strict=True):
-            slot = self._host.address(obj.slot)
-            if not self._copy(job, [plan.shifted(slot, address).reversed() for plan in obj.packing]):
-                return None
-            # The checksum is taken after the copy, because an earlier read that failed may still be writing to this
-            # buffer.
-            if size != obj.size or checksum(obj.name, data[:-CHECKSUM_BYTES]) != data[-CHECKSUM_BYTES:]:
+        for each, size in zip(batch, sizes, strict=True):
+            with job.using_slots() as may:
+                if not may:
+                    return None
+                is_whole = size == each.obj.size and buffer.unpack(each)
+            obj = each.obj
+            if not is_whole:
                 logger.warning("Removing %s from the KV pool: its checksum is wrong", obj.name)
                 self.pool.remove(obj.name)
                 return self._fail(job, "pool_checksum")
             self._finish(job, obj)
             self._recorder.record("bytes_total", obj.size - CHECKSUM_BYTES, "pool")
-
-    def _copy(self, job: _JobProgress, plans: list[Plan]) -> bool:
-        """Copy to or from the job's slots. Return False, and do nothing, if it is over."""
-        with job.lock:
-            if job.over:
-                return False
-            job.copies += 1
-        try:
-            self._copier.copy(plans)
-        finally:
-            with job.lock:
-                job.copies -= 1
-        return True
 
     def _finish(self, job: _JobProgress, obj: PoolObject) -> None:
         with job.lock:
@@ -249,13 +246,13 @@ class PoolTransfers:
                 job.pending[obj.slot] -= 1
             else:
                 lacking.append(obj)
-        for batch in map(self._publish_buffer.place, self._batches(lacking)):
-            for obj, address, data, _ in batch:
-                if not self._copy(job, [plan.shifted(self._host.address(obj.slot), address) for plan in obj.packing]):
-                    return None
-                data[-CHECKSUM_BYTES:] = checksum(obj.name, data[:-CHECKSUM_BYTES])
-            self._publish_buffer.expose(batch)
-            for (obj, *_), status in zip(batch, self.pool.put(*columns(batch)), strict=True):
+        for batch in map(placed, self._batches(lacking)):
+            for each in batch:
+                with job.using_slots() as may:
+                    if not may:
+                        return None
+                    self._publish_buffer.pack(each)
+            for (obj, _), status in zip(batch, self.pool.put(*self._publish_buffer.columns(batch)), strict=True):
                 if status:
                     return self._fail(job, "pool_full" if status == FULL else "pool_write")
                 self._finish(job, obj)

@@ -7,12 +7,15 @@ import pytest
 from harness.rig.engine import run
 from harness.rig.stores import settle, store_scheduler
 from harness.serving.evidence import fresh_prompt
-from harness.serving.pool import PoolServers
+from harness.serving.pool import PoolServers, store_config
 from tests.integration.connectors.handoff import test_ascend_layouts, test_converted_layouts
 from tests.support.ascend import converted_layouts as converted
 from tests.support.ascend import layouts as ascend
 from tests.support.ascend.layout_rig import TOKENS, alike, assert_same_kv, engine, for_this_vllm, resharded
 from tests.support.ascend.layouts import N
+from tests.support.npu.rig import rig_on
+from tests.support.store.mooncake_ascend_store import ascend_host
+from vllm_ascend_kv.store import loading
 
 pytestmark = pytest.mark.both_vllms
 
@@ -47,12 +50,29 @@ def alignment(rig):
     return store_scheduler(rig)._policies[0].alignment
 
 
-@pytest.mark.parametrize(
+EACH_LAYOUT = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.full) for name in for_this_vllm(STORED)]
 )
+
+
+@EACH_LAYOUT
 def test_the_layout_is_stored_byte_for_byte(pool, name):
+    assert_stored(name, partial(pool.config, host_size="256MiB"))
+
+
+@pytest.mark.emulated
+@EACH_LAYOUT
+def test_on_an_npu_it_is_loaded_through_the_buffers_byte_for_byte(monkeypatch, name):
+    monkeypatch.setattr(loading, "TASKS_PER_GATHER", -1000)
+    monkeypatch.setattr(loading, "MAX_PIECE_BLOCKS", 3)
+    with ascend_host("A2", {"HCCL_INTRA_ROCE_ENABLE": "1"}) as (host, device), rig_on(device) as copy_back:
+        options = {"host_size": "256MiB", "segment_size": "1GiB", "lookup_seconds": 20, "fetch_seconds": 20}
+        assert_stored(name, partial(store_config, master=host.master, **options), copy_back)
+
+
+def assert_stored(name, config, copy_back=lambda: None):
     snapshots = 4 * N if "GDN beside" in name else N if "GDN" in name or "Mamba2" in name else 0
-    settings = {"config": partial(pool.config, host_size="256MiB"), "snapshots": snapshots}
+    settings = {"config": config, "snapshots": snapshots}
     writing, reading = STORED[name]
     with engine("producer", **writing, **settings) as writer, engine("consumer", **reading, **settings) as reader:
         request = writer.submit(prompt := fresh_prompt(TOKENS + 1), max_tokens=1)
@@ -65,4 +85,5 @@ def test_the_layout_is_stored_byte_for_byte(pool, name):
         run(reader, until=lambda: request.num_computed_tokens > hit)
         assert reader.metric("tokens_total", "pool") == hit > 0
         read = {name: table for name, table in reader.block_tables(request).items() if "ring" not in name}
+        copy_back()
         assert_same_kv(writer, written, reader, read, hit)

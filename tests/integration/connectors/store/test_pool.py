@@ -2,6 +2,7 @@
 
 import signal
 import time
+from itertools import chain
 
 import pytest
 
@@ -15,6 +16,7 @@ from harness.serving.processes import wait_until
 from tests.support.connectors.multi import multi_config
 from tests.support.store.old_mooncake import not_on_old_mooncake
 from vllm_ascend_kv.rendezvous.tickets import no_prefill_params
+from vllm_ascend_kv.store.pool.buffers import ObjectBuffer
 
 B = 16
 BLOCK_BYTES = 4 * B * 4 * 32 * 2 * 2
@@ -96,6 +98,34 @@ def test_a_prefix_that_engines_of_different_pp_wrote_in_turn_hits_in_full(pool, 
         serve(pipelined, prompt[: 4 * B + 1])
         serve(writer, prompt)
     assert serve(reader, prompt) == (0, 6 * B)
+
+
+def test_a_fetched_block_is_written_again_from_its_slot(pool, client, writer):
+    """The engine computes a block that its host tier has from the pool, and the pool has lost since."""
+    objects = objects_by_block(pool, writer, prompt := fresh_prompt(3 * B + 1))
+    with store_engine(pool.config()) as middle, store_engine(pool.config(), tp=2) as last:
+        assert serve(middle, prompt) == (0, 3 * B)
+        for name in chain(*objects):
+            client.remove(name, True)
+        store_scheduler(middle).may_load = lambda request: False
+        assert serve(middle, prompt) == (0, 0)
+        assert serve(last, prompt) == (0, 3 * B)
+
+
+@pytest.mark.parametrize("partition", [None, (3, 1)], ids=["whole objects", "parts of objects"])
+def test_a_late_read_that_lands_in_the_buffer_never_reaches_the_cache(pool, writer, monkeypatch, partition):
+    """It lands after a batch has arrived, just before the copy to a slot."""
+    serve(writer, prompt := fresh_prompt(2 * B + 1))
+    with store_engine(pool.config(), partition=partition) as reader:
+        unpack = ObjectBuffer.unpack
+
+        def land_then_unpack(buffer, each):
+            buffer.exposed.tensor[each.start] ^= 1
+            return unpack(buffer, each)
+
+        monkeypatch.setattr(ObjectBuffer, "unpack", land_then_unpack)
+        assert serve(reader, prompt) == (0, 0)
+        assert reader.metric("failures_total", "pool_checksum") > 0
 
 
 def test_what_the_pool_has_is_not_written_again(pool, writer):

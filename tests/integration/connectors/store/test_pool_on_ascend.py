@@ -5,12 +5,16 @@ from contextlib import contextmanager
 
 import pytest
 
+from harness.rig.fake_model import layers_of
 from harness.rig.stores import serve, store_engine
 from harness.serving.evidence import fresh_prompt, handoff_config
 from harness.serving.pool import store_config
 from tests.support.connectors.multi import multi_config
+from tests.support.npu.acl import load_acl
 from tests.support.npu.rig import rig_on
 from tests.support.store.mooncake_ascend_store import CONTAINER, ascend_host
+from tests.support.transport.remote_memory import covers
+from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.options.parsing import OptionError
 from vllm_ascend_kv.transport.mooncake_engine import shared_engine
 
@@ -114,3 +118,38 @@ def test_fabric_memory_leaves_the_handoff_on_hccs(order):
         with store_engine(multi_config(*children)):
             assert [client.link for client in host.clients] == ["fabric"]
             assert shared_engine("127.0.0.1", None).raw.link == "hccs"
+
+
+@pytest.mark.parametrize("layers", [layers_of("full", "full"), layers_of("mla", "mla")], ids=["GQA", "MLA"])
+def test_the_cpu_copies_no_byte_of_a_pool_hit(monkeypatch, layers):
+    with (
+        engines_on("A2", ROCE) as host,
+        store_engine(config(host, segment_size="1GiB"), layers=layers) as writer,
+        store_engine(config(host, save=False, restore=False), layers=layers) as reader,
+    ):
+        serve(writer, prompt := fresh_prompt(4 * B + 1))
+        copy, ends = Copier.copy, []
+
+        def note_ends(copier, plans):
+            for plan in plans:
+                runs = zip(plan.source.tolist(), plan.target.tolist(), strict=True)
+                ends.extend(tuple(covers(host.pinned, address, 1) for address in run) for run in runs)
+            copy(copier, plans)
+
+        monkeypatch.setattr(Copier, "copy", note_ends)
+        assert serve(reader, prompt) == (0, 4 * B)
+        assert set(ends) == {(False, True), (True, False)}  # Whether the source and the target are on the host.
+
+
+def test_a_long_scattered_hit_takes_at_most_a_copy_task_for_each_block():
+    settings = {"layers": layers_of(*["full"] * 8), "num_blocks": 80, "max_batched_tokens": 2048}
+    with (
+        engines_on("A2", ROCE) as host,
+        store_engine(config(host, segment_size="1GiB"), **settings) as writer,
+        store_engine(config(host, save=False, restore=False), **settings) as reader,
+    ):
+        serve(writer, prompt := fresh_prompt(40 * B + 1))
+        assert serve(reader, prompt) == (0, 40 * B)
+        before = load_acl().tasks()
+        assert serve(reader, prompt) == (40 * B, 0)
+        assert load_acl().tasks() - before <= 40
