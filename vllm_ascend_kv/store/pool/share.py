@@ -1,11 +1,11 @@
 """Which of a block's objects one worker moves, and where their bytes lie in its slots."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from vllm_ascend_kv.memory.layout import Layer
+from vllm_ascend_kv.memory.layout import CacheGroup, Layer
 from vllm_ascend_kv.memory.plan import Plan, concatenated
 from vllm_ascend_kv.store.host import HostTier
 from vllm_ascend_kv.store.jobs import PoolBlock
@@ -51,15 +51,9 @@ class RankShare:
         in_slot = iter(as_fetched(list(chain(*layers.values()))))
         for name, on_device in layers.items():
             self._fetched[name] = [next(in_slot) for _ in on_device]
-            self.fetched_loads[name] = [
-                TensorLoad(
-                    concatenated(
-                        [tensor.packing(tensor.held[place], at) for place, at in fetched.held.items()]
-                    ).reversed(),
-                    self._catalog.groups[group].kernel_blocks(tensor.view) * tensor.view.block_stride,
-                )
-                for tensor, fetched in zip(on_device, self._fetched[name], strict=True)
-            ]
+            self.fetched_loads[name] = list(
+                map(partial(_load, self._catalog.groups[group]), self._fetched[name], on_device)
+            )
 
     def objects(self, item: PoolBlock, writing: bool) -> Iterator[PoolObject]:
         """Every tier gets the objects of which it holds any part, and one tier writes each."""
@@ -76,10 +70,15 @@ class RankShare:
     def _packings_of(self, is_fetched: bool, group: int, index: int, first: int, stop: int) -> dict[Place, list[Plan]]:
         """This rank's share of the layers `first` to `stop`, in the section numbered `index` of a cache group."""
         section, tensors = self._catalog.sections[group][index], self._fetched if is_fetched else self._saved
-        return packings(
-            (
-                offset - section.offsets[first],
-                [each for each in tensors.get(name, ()) if each.sharding == section.sharding],
-            )
-            for name, offset in zip(section.layers[first:stop], section.offsets[first:stop], strict=True)
-        )
+        layers = []
+        for name, offset in zip(section.layers[first:stop], section.offsets[first:stop], strict=True):
+            own = [tensor for tensor in tensors.get(name, ()) if tensor.sharding == section.sharding]
+            layers.append((offset - section.offsets[first], own))
+        return packings(layers)
+
+
+def _load(group: CacheGroup, fetched: StoredTensor, on_device: StoredTensor) -> TensorLoad:
+    packing = concatenated(
+        [on_device.packing(on_device.held[place], address) for place, address in fetched.held.items()]
+    )
+    return TensorLoad(packing.reversed(), group.kernel_blocks(on_device.view) * on_device.view.block_stride)

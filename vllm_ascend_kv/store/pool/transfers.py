@@ -47,7 +47,7 @@ class _JobProgress:
     4. Over: no task is left, the deadline has passed, or the pool is suspended. The model thread reports the slots that
        are still pending as failed. A publish that finds too long a backlog starts here.
 
-    No copy to or from the job's slots starts once it is `over`, and it is not reported while any runs. So a task that
+    Nothing starts to use the job's slots once it is `over`, and it is not reported while anything does. So a task that
     is still inside a call to the pool does no harm.
     """
 
@@ -55,7 +55,7 @@ class _JobProgress:
         self.transfer, self.share, self.is_fetch = transfer, share, is_fetch
         self.lock = threading.Lock()
         self.over = False
-        self.copies = 0  # Under way.
+        self.copies = 0  # Under way, each with its checksum.
         self.failing = False  # The blocks after a gap in a prefix are of no use, so no more of the job is started.
         self.started = time.monotonic()
         self.deadline = self.started + seconds
