@@ -48,6 +48,7 @@ class DaemonExecutor:
         self, name: str, threads: int = 1, enter: Callable[[], None] = lambda: None, quiet: bool = False
     ) -> None:
         self._name, self._quiet = name, quiet
+        self._lock, self._is_closed = threading.Lock(), False
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._threads = [
             threading.Thread(target=self._run, args=(enter,), name=f"kv-{name}", daemon=True) for _ in range(threads)
@@ -57,7 +58,11 @@ class DaemonExecutor:
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        self._calls.put((future, call))
+        with self._lock:
+            if self._is_closed:  # Whoever waited for it would wait for ever.
+                future.set_exception(RuntimeError(f"the KV {self._name} threads have ended"))
+            else:
+                self._calls.put((future, call))
         return future
 
     def _run(self, enter: Callable[[], None]) -> None:
@@ -76,7 +81,9 @@ class DaemonExecutor:
                 future.set_exception(error)
 
     def close(self, wait_seconds: float = 1) -> None:
-        """The threads end after the calls that were submitted."""
+        """The threads end after the calls that were submitted. Later ones fail."""
+        with self._lock:
+            self._is_closed = True
         for _ in self._threads:
             self._calls.put(None)
         for thread in self._threads:

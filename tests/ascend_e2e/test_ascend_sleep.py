@@ -9,8 +9,19 @@ import pytest
 
 from harness.serving.engines import post
 from harness.serving.evidence import assert_drained
+from harness.serving.pool import PoolServers
 from tests.emulator import environment as emulator
-from tests.support.ascend.engines import assert_loaded_and_right, decoder, deployment, fresh, not_on_old, prefiller
+from tests.support.ascend.engines import (
+    assert_loaded_and_right,
+    assert_reuses,
+    decoder,
+    deployment,
+    engine,
+    fresh,
+    not_on_old,
+    prefiller,
+    serving,
+)
 
 pytestmark = [pytest.mark.full, not_on_old("it does not tell a connector of sleep")]
 
@@ -31,8 +42,10 @@ cache.cpu()
 """
 
 
-def sleeper(side):
-    return side("gqa", "--enable-sleep-mode", additional={"weight_nz_mode": 0}, env={"VLLM_SERVER_DEV_MODE": 1})
+def sleeper(side, *arguments):
+    return side(
+        "gqa", *arguments, "--enable-sleep-mode", additional={"weight_nz_mode": 0}, env={"VLLM_SERVER_DEV_MODE": 1}
+    )
 
 
 def sleep_and_wake(server, level):
@@ -62,3 +75,10 @@ def test_hand_offs_resume_after_either_engine_has_slept():
                     sleep_and_wake(server, level)
                 assert_loaded_and_right(url, d, prompt if d in sleepers else fresh(300))
         assert_drained(p, d)
+
+
+def test_the_pool_is_shared_after_sleep():
+    with PoolServers() as pool, serving(*(sleeper(engine, pool.config()) for _ in range(2))) as engines:
+        for server in engines:
+            sleep_and_wake(server, level=1)
+        assert_reuses(*engines, tier="pool")

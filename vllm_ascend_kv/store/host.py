@@ -66,18 +66,12 @@ class HostTier:
     """
 
     def __init__(
-        self,
-        layout: Layout,
-        device: Device,
-        regions: Sequence[Region],
-        tensors: Sequence[Tensor],
-        memory: HostMemory,
-        may_buffer: bool,
+        self, layout: Layout, device: Device, regions: Sequence[Region], tensors: Sequence[Tensor], memory: HostMemory
     ) -> None:
         self.memory = memory
         self.layers = {layer.name: layer for layer in sorted(layout.layers, key=lambda each: in_model_order(each.name))}
         self.saved_layers: dict[str, Layer] = {}  # As they lie in a saved block's slot.
-        self.fetched_loads: Mapping[str, list[TensorLoad]] = {}  # By layer. Set before anything is fetched.
+        self.fetched_loads: Mapping[str, list[TensorLoad]] = {}  # By layer. `PoolTransfers.use` sets it.
         self._saved_loads: dict[str, list[TensorLoad]] = {}
         self._group_bytes = [0] * len(layout.groups)
         for layer in self.layers.values():
@@ -88,7 +82,7 @@ class HostTier:
             self.saved_layers[layer.name] = _in_slot(layer, parts)
             self._saved_loads[layer.name] = [part.load for part in parts]
         self._copier = Copier(device, [*regions, memory.region])
-        self._loader = BlockLoader(device, [*regions, memory.region], tensors, may_buffer)
+        self.loader = BlockLoader(device, [*regions, memory.region], tensors)
 
     def address(self, slot: _SlotNumbers) -> _SlotNumbers:
         return self.memory.region.start + slot * self.memory.slot_bytes
@@ -102,7 +96,7 @@ class HostTier:
 
     def load(self, moves: Sequence[DeviceBlock], layers: Sequence[str]) -> None:
         for kind in self._by_kind(moves, layers):
-            self._loader.load(*kind)
+            self.loader.load(*kind)
 
     def _by_kind(
         self, moves: Iterable[DeviceBlock], layers: Sequence[str]
@@ -118,5 +112,5 @@ class HostTier:
                 yield tensors, self.address(slots), blocks
 
     def close(self) -> None:
-        self._loader.close()
+        self.loader.close()
         self.memory.close()

@@ -19,6 +19,7 @@ from vllm_ascend_kv.memory.copier import Copier
 from vllm_ascend_kv.memory.cutting import joined
 from vllm_ascend_kv.memory.device import Buffer, Device, Npu
 from vllm_ascend_kv.memory.plan import Int64Array, Plan, Region
+from vllm_ascend_kv.options.parsing import log_once
 from vllm_ascend_kv.threads import DaemonExecutor
 
 THREADS = 2  # One fills its buffer while the other's is spread.
@@ -36,20 +37,16 @@ class TensorLoad:
 
     def for_blocks(self, slots: Int64Array, blocks: Int64Array) -> Plan:
         """The plan for these blocks, whose slots have these addresses."""
-        source, target = (
-            np.add.outer(slots, self.plan.source),
-            np.add.outer(blocks * self.block_pitch, self.plan.target),
-        )
-        return Plan(source.ravel(), target.ravel(), np.tile(self.plan.length, len(blocks)), self.plan.repeats)
+        return _repeated(self.plan, slots, blocks * self.block_pitch)
 
     @cached_property
     def nbytes(self) -> int:
         return self.plan.nbytes
 
-    @cached_property
-    def tasks(self) -> int:
+    def tasks(self, has_2d_copies: bool) -> int:
         """For one block, loaded directly. The longest repeat becomes the height of a 2D copy."""
-        return len(self.plan) * self.plan.runs_per_entry // max((each.count for each in self.plan.repeats), default=1)
+        height = max((repeat.count for repeat in self.plan.repeats), default=1) if has_2d_copies else 1
+        return len(self.plan) * self.plan.runs_per_entry // height
 
 
 class _Piece(NamedTuple):
@@ -59,27 +56,30 @@ class _Piece(NamedTuple):
     slots: Int64Array
     blocks: Int64Array
 
-    @property
-    def is_worth_a_buffer(self) -> bool:
-        tasks = len(self.blocks) * sum(tensor.tasks for tensor in self.tensors)
+    def is_worth_a_buffer(self, has_2d_copies: bool) -> bool:
+        tasks = len(self.blocks) * sum(tensor.tasks(has_2d_copies) for tensor in self.tensors)
         fits = len(self.blocks) * sum(tensor.nbytes for tensor in self.tensors) <= PIECE_BYTES
         return fits and tasks > len(self.blocks) + len(self.tensors) * TASKS_PER_GATHER
 
 
 class BlockLoader:
-    """Loads in pieces, on threads of its own. Any thread may call `load`.
+    """Loads in pieces, on threads of its own. `regions` are the cache's and the slots'. Any thread may call `load`."""
 
-    `regions` are the cache's and the slots'. Unless it `may_buffer`, it takes no device memory.
-    """
-
-    def __init__(self, device: Device, regions: Sequence[Region], tensors: Sequence[Tensor], may_buffer: bool) -> None:
-        self._has_buffers = may_buffer and isinstance(device, Npu)
-        buffers = [device.allocate(PIECE_BYTES) for _ in range(THREADS * self._has_buffers)]
+    def __init__(self, device: Device, regions: Sequence[Region], tensors: Sequence[Tensor]) -> None:
+        self._device, self._regions, self._tensors = device, regions, tensors
+        self._copier = Copier(device, regions)
+        self._npu: Npu | None = None  # Set once there are buffers.
         self._buffers: SimpleQueue[Buffer] = SimpleQueue()
-        for buffer in buffers:
-            self._buffers.put(buffer)
-        self._copier = Copier(device, [*regions, *(buffer.region for buffer in buffers)], tensors)
         self._threads = DaemonExecutor("piece", THREADS, device.enter_thread, quiet=True)
+
+    def add_buffers(self) -> None:
+        """Call it at most once, before any load. Without it, and on a CPU, every load is direct."""
+        if isinstance(self._device, Npu):
+            self._npu = self._device
+            buffers = [self._npu.allocate(PIECE_BYTES) for _ in range(THREADS)]
+            self._copier = Copier(self._npu, [*self._regions, *(buffer.region for buffer in buffers)], self._tensors)
+            for buffer in buffers:
+                self._buffers.put(buffer)
 
     def load(self, tensors: Sequence[TensorLoad], slots: Int64Array, blocks: Int64Array) -> None:
         """Copy from the slots, given by their addresses, to the blocks. Return or raise when nothing is under way."""
@@ -89,20 +89,31 @@ class BlockLoader:
             copy.result()
 
     def _load(self, piece: _Piece) -> None:
-        if not (self._has_buffers and piece.is_worth_a_buffer):
-            return self._copier.copy([tensor.for_blocks(piece.slots, piece.blocks) for tensor in piece.tensors])
-        upload, in_buffer = _packed(piece.tensors)
-        buffer = self._buffers.get()
-        try:
-            places = buffer.region.start + upload.nbytes * np.arange(len(piece.blocks))
-            self._copier.copy([upload.for_blocks(piece.slots, places)])
-            # Joined, the tensors of one allocation share a gather.
-            self._copier.copy(joined([tensor.for_blocks(places, piece.blocks) for tensor in in_buffer]))
-        finally:
-            self._buffers.put(buffer)
+        if self._npu and piece.is_worth_a_buffer(self._npu.acl.has_2d_copies):
+            buffer = self._buffers.get()
+            try:
+                return self._load_through(buffer, piece)
+            except RuntimeError as error:  # A gather allocates, and a load that failed would end the engine.
+                log_once(f"Loads from the host tier are slow while gathers fail: {type(error).__name__}.")
+            finally:
+                self._buffers.put(buffer)
+        self._copier.copy([tensor.for_blocks(piece.slots, piece.blocks) for tensor in piece.tensors])
+
+    def _load_through(self, buffer: Buffer, piece: _Piece) -> None:
+        upload, in_buffer = _compacted(piece.tensors)
+        places = buffer.region.start + upload.nbytes * np.arange(len(piece.blocks))
+        self._copier.copy([_repeated(upload, piece.slots, places)])
+        # Joined, the tensors of one allocation share a gather.
+        self._copier.copy(joined([tensor.for_blocks(places, piece.blocks) for tensor in in_buffer]))
 
     def close(self) -> None:
         self._threads.close()
+
+
+def _repeated(plan: Plan, sources: Int64Array, targets: Int64Array) -> Plan:
+    """The plan, shifted by each pair of offsets in turn."""
+    source, target = np.add.outer(sources, plan.source), np.add.outer(targets, plan.target)
+    return Plan(source.ravel(), target.ravel(), np.tile(plan.length, len(sources)), plan.repeats)
 
 
 def _pieces(tensors: Sequence[TensorLoad], slots: Int64Array, blocks: Int64Array) -> Iterator[_Piece]:
@@ -120,8 +131,8 @@ def _pieces(tensors: Sequence[TensorLoad], slots: Int64Array, blocks: Int64Array
 
 
 @lru_cache(maxsize=1024)
-def _packed(tensors: tuple[TensorLoad, ...]) -> tuple[TensorLoad, list[TensorLoad]]:
-    """What packs the tensors' bytes into a buffer, whose addresses count as blocks; and their loads from there."""
+def _compacted(tensors: tuple[TensorLoad, ...]) -> tuple[Plan, list[TensorLoad]]:
+    """The plan that copies only the tensors' bytes of a slot, without gaps; and their loads from that copy."""
     starts = np.concatenate([tensor.plan.source for tensor in tensors])
     sizes = np.concatenate([tensor.plan.length * tensor.plan.runs_per_entry for tensor in tensors])
     order = np.argsort(starts)
@@ -130,4 +141,4 @@ def _packed(tensors: tuple[TensorLoad, ...]) -> tuple[TensorLoad, list[TensorLoa
     for tensor in tensors:
         in_buffer = packing.target[packing.source.searchsorted(tensor.plan.source)]
         loads.append(TensorLoad(replace(tensor.plan, source=in_buffer), tensor.block_pitch))
-    return TensorLoad(packing.merged(), block_pitch=1), loads
+    return packing.merged(), loads

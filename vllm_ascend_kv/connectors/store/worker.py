@@ -32,7 +32,7 @@ _BEFORE_FORWARD = ""
 
 
 class StoreWorker:
-    """One rank's host tier. Unless it is `keyed`, it only holds preempted requests, and joins no pool.
+    """One rank's host tier. Unless it is `keyed`, it only holds preempted requests: no pool, no device memory.
 
     1. `swap_out` copies the blocks of preempted requests to the host before the step can overwrite them.
     2. `begin_step` starts the step's fetches from the pool and its loads to the device.
@@ -55,21 +55,11 @@ class StoreWorker:
         self._vllm_config, self._options, self._recorder = vllm_config, options, recorder
         self._layout, self._device = cache.layout, cache.device
         memory = engine.host_memory(vllm_config, cache, options)
-        self._host = HostTier(cache.layout, cache.device, cache.regions, cache.tensors, memory, may_buffer=keyed)
+        self._host = HostTier(cache.layout, cache.device, cache.regions, cache.tensors, memory)
         self._layers = list(self._host.layers)  # In the model's order.
         self._progress = threading.Event()  # Set when a load or a pool transfer ends.
-        self._pool_transfers = None
-        if keyed and (settings := pool_settings(options)):
-            self._pool_transfers = PoolTransfers(
-                settings,
-                engine.host_address(options),
-                cache.device,
-                self._host,
-                options.fetch_seconds,
-                recorder,
-                self._progress.set,
-                vllm_config.model_config.served_model_name,
-            )
+        self._pool_transfers: PoolTransfers | None = None
+        self._must_start = keyed
         self._loading = DaemonExecutor("load", enter=cache.device.enter_thread)
         self._saving = DaemonExecutor("save", enter=cache.device.enter_thread)
         self._copies: list[tuple[list[Future[None]], list[CopyJob]]] = []  # Jobs under way, with their copies.
@@ -87,13 +77,30 @@ class StoreWorker:
     def description(self) -> TierDescription:
         """vLLM asks once every connector of every rank has registered its memory.
 
-        So only now can Ascend connect to the pool, and a rank know which others share its host tier.
+        So only now can Ascend connect to the pool, and a rank know which others share its host tier. Buffers on the
+        device are made here too, since sleep unmaps whatever is allocated while the cache is being registered.
         """
-        if self._pool_transfers and self._pool_transfers.pool.client is None:
-            self._pool_transfers.pool.open()
+        if self._must_start:
+            self._must_start = False
+            self._host.loader.add_buffers()
+            self._join_pool()
         memory = self._host.memory
         memory.settle()
         return TierDescription(memory.rank, self._layout, memory.capacity, memory.ranks)
+
+    def _join_pool(self) -> None:
+        if settings := pool_settings(self._options):
+            self._pool_transfers = PoolTransfers(
+                settings,
+                engine.host_address(self._options),
+                self._device,
+                self._host,
+                self._options.fetch_seconds,
+                self._recorder,
+                self._progress.set,
+                self._vllm_config.model_config.served_model_name,
+            )
+            self._pool_transfers.pool.open()
 
     def close(self) -> None:
         self._loading.close()

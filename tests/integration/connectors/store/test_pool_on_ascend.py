@@ -4,6 +4,7 @@ import json
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from harness.rig.fake_model import layers_of
 from harness.rig.stores import serve, store_engine
@@ -14,7 +15,10 @@ from tests.support.npu.acl import load_acl
 from tests.support.npu.rig import rig_on
 from tests.support.store.mooncake_ascend_store import CONTAINER, ascend_host
 from tests.support.transport.remote_memory import covers
+from vllm_ascend_kv import AscendKVStoreConnector
 from vllm_ascend_kv.memory.copier import Copier
+from vllm_ascend_kv.memory.device import Npu
+from vllm_ascend_kv.memory.gather import Gatherer
 from vllm_ascend_kv.options.parsing import OptionError
 from vllm_ascend_kv.transport.mooncake_engine import shared_engine
 
@@ -153,3 +157,36 @@ def test_a_long_scattered_hit_takes_at_most_a_copy_task_for_each_block():
         before = load_acl().tasks()
         assert serve(reader, prompt) == (40 * B, 0)
         assert load_acl().tasks() - before <= 40
+
+
+def test_a_load_whose_gather_finds_no_memory_still_lands(monkeypatch):
+    failures = []
+
+    def fail(*_):
+        failures.append(torch.OutOfMemoryError())
+        raise failures[-1]
+
+    with (
+        engines_on("A2", ROCE) as host,
+        store_engine(config(host, segment_size="1GiB")) as writer,
+        store_engine(config(host)) as reader,
+    ):
+        serve(writer, prompt := fresh_prompt(12 * B + 1))
+        monkeypatch.setattr(Gatherer, "_run", fail)
+        assert serve(reader, prompt) == (0, 12 * B)
+        assert failures
+
+
+def test_the_store_allocates_nothing_on_the_device_while_the_cache_is_registered(monkeypatch):
+    """Sleep would unmap it, and Mooncake would go on using the pages."""
+    register, allocate, is_registering, allocations = AscendKVStoreConnector.register_kv_caches, Npu.allocate, [], []
+
+    def note_registering(*arguments):
+        is_registering.append(True)
+        register(*arguments)
+        is_registering.clear()
+
+    monkeypatch.setattr(AscendKVStoreConnector, "register_kv_caches", note_registering)
+    monkeypatch.setattr(Npu, "allocate", lambda *given: allocations.append(any(is_registering)) or allocate(*given))
+    with engines_on("A2", ROCE) as host, store_engine(config(host, segment_size="1GiB")):
+        assert set(allocations) == {False}
