@@ -33,6 +33,11 @@ INT8 = () if IS_OLD else ("--kv-cache-dtype", "int8")
 PLAIN_LAYER = () if IS_OLD else ("--kv-cache-dtype-skip-layers", 2)
 ONLY_ON_OLD = pytest.mark.skipif(not IS_OLD, reason="vllm-ascend 0.35 warms up with a prefill, which this D dies of")
 TP2 = ("--tensor-parallel-size", 2)
+INTERLEAVE = ("--cp-kv-cache-interleave-size", BLOCK) if IS_OLD else ()
+DCP2, PCP2 = (
+    (*TP2, "--decode-context-parallel-size", 2, *INTERLEAVE),
+    ("--prefill-context-parallel-size", 2, *INTERLEAVE),
+)
 TOLERANCE = 0.08
 
 
@@ -104,20 +109,36 @@ def test_c8(model, on_p, on_d, graphs):
 
 
 @pytest.mark.parametrize(
-    ("model", "on_d", "graphs"),
+    ("model", "on_p", "on_d", "graphs"),
     [
-        pytest.param("mla-fa-quant", (), None, id="eager"),
-        pytest.param("mla-fa-quant", TP2, None, id="tp-1-to-2"),
-        pytest.param("mla-fa-quant", (), "FULL_DECODE_ONLY", id="full-graphs", marks=ONLY_ON_OLD),
-        pytest.param("mla-partly-fa-quant", PLAIN_LAYER, None, id="one-plain-layer"),
+        pytest.param("mla-fa-quant", (), (), None, id="eager"),
+        pytest.param("mla-fa-quant", (), TP2, None, id="tp-1-to-2"),
+        pytest.param("mla-fa-quant", DCP2, (), None, id="dcp-2-to-1"),
+        pytest.param("mla-fa-quant", PCP2, (), None, id="pcp-2-to-1"),
+        pytest.param("mla-fa-quant", (), (), "FULL_DECODE_ONLY", id="full-graphs", marks=ONLY_ON_OLD),
+        pytest.param("mla-partly-fa-quant", (), PLAIN_LAYER, None, id="one-plain-layer"),
     ],
 )
-def test_fa_quant(model, on_d, graphs):
+def test_fa_quant(model, on_p, on_d, graphs):
     """Only a decode engine has the int8 cache, so the reference is a lone engine with a bfloat16 one."""
-    p, d = prefiller(model, *FLAGS, env=PROBED), decoder(model, *FLAGS, *INT8, *on_d, env=PROBED, graphs=graphs)
+    p = prefiller(model, *FLAGS, *on_p, env=PROBED)
+    d = decoder(model, *FLAGS, *INT8, *on_d, env=PROBED, graphs=graphs)
     with deployment(p, d) as (url, _, _):
         assert_bytes_arrive(url, p, d)
         assert_refuses_to_prefill(d, 140)
         with serving(engine(model, None, *FLAGS)) as (lone,):
             assert_close_to(lone, url, d)
         assert_drained(p, d)
+
+
+@pytest.mark.parametrize(
+    ("side", "model", "flags", "name"),
+    [
+        pytest.param(prefiller, "gqa-c8", PCP2, "a C8 cache", id="c8-pcp-on-p"),
+        pytest.param(decoder, "gqa-c8", (*INT8, *PCP2), "a C8 cache", id="c8-pcp-on-d"),
+        pytest.param(decoder, "mla-fa-quant", (*INT8, *DCP2), "an int8 FA-quant cache", id="fa-quant-dcp-on-d"),
+    ],
+)
+def test_context_parallelism_that_vllm_ascend_admits_and_mishandles_is_refused(side, model, flags, name):
+    with pytest.raises(RuntimeError, match=f"context parallelism with {name}"):
+        side(model, *FLAGS, *flags).wait()

@@ -12,7 +12,7 @@ from vllm.config import KVTransferConfig, get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.utils.network_utils import get_ip
 
-from vllm_ascend_kv.connectors import compat
+from vllm_ascend_kv.connectors import compat, kvpp, recoverssm
 from vllm_ascend_kv.connectors.layers import LayerCache, layer_spec, tp_rank
 from vllm_ascend_kv.memory.describing import describe, regions_of, tensors_of
 from vllm_ascend_kv.memory.device import Device, device_of
@@ -63,7 +63,11 @@ def _refuse_unsupported_settings(vllm_config: VllmConfig) -> None:
         (compat.calculates_kv_scales(cache), "--calculate-kv-scales", "each engine would scale differently"),
         (cache.kv_sharing_fast_prefill, "--kv-sharing-fast-prefill", "it skips layers for most of the prompt"),
         (compat.uses_replayssm(cache), "--use-replayssm", "part of the state lies outside the cache"),
-        (ascend.get("enable_kvpp"), "enable_kvpp", "a rank's cache holds only some of the layers that it names"),
+        (
+            kvpp.is_on(vllm_config) and vllm_config.kv_transfer_config.kv_role != "kv_producer",
+            "enable_kvpp on an engine that is not a kv_producer",
+            "a rank keeps only some of the layers",
+        ),
         ((ascend.get("hamming_sparse") or {}).get("enabled"), "hamming_sparse", "its hashes lie outside the cache"),
         (
             str((ascend.get("sparse_kv_offload_config") or {}).get("enabled")).lower() in ("true", "1"),
@@ -92,12 +96,15 @@ def local_cache(
     vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, caches: Mapping[str, LayerCache]
 ) -> LocalCache:
     """Describe the tensors that the model runner registers."""
-    parallel = vllm_config.parallel_config
-    specs = {
-        name: layer_spec(vllm_config, name, spec, index, compat.context_shards(group, parallel), caches.get(name, ()))
-        for index, group in enumerate(kv_cache_config.kv_cache_groups)
-        for name, spec in compat.layer_specs(group).items()
-    }
+    specs, caches = {}, dict(caches)
+    for index, group in enumerate(kv_cache_config.kv_cache_groups):
+        shards = compat.context_shards(group, vllm_config.parallel_config)
+        for name, spec in compat.layer_specs(group).items():
+            if name in caches:
+                spec, caches[name] = recoverssm.without_records(vllm_config.cache_config, spec, caches[name])
+            specs[name] = layer_spec(vllm_config, name, spec, index, shards, caches.get(name, ()))
+    for name in kvpp.layers_of_other_ranks(vllm_config, specs):
+        del specs[name]
     layout = describe(caches, specs, supported_groups(vllm_config, kv_cache_config), kv_cache_config.num_blocks)
     by_layer = {layer.name: tensors_of(caches[layer.name]) for layer in layout.layers}
     tensors = [tensor for of_layer in by_layer.values() for tensor in of_layer]

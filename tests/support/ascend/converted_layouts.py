@@ -24,8 +24,11 @@ class MambaMixer2(SimpleNamespace):
     """Stands in for vLLM's module of that name."""
 
 
-def recurrent(rank, groups=0, drafts=0, channels_first=False, over_pcp=False, module=None):
-    """GDN, or with `groups` Mamba2, beside attention. `over_pcp` splits the heads over PCP's ranks too."""
+def recurrent(rank, groups=0, drafts=0, channels_first=False, over_pcp=False, module=None, records=False):
+    """GDN, or with `groups` Mamba2, beside attention.
+
+    `over_pcp` splits the heads over PCP's ranks too. `records` adds the third tensor of RecoverSSM.
+    """
     index, size = (rank.index * rank.pcp + rank.pcp_index, rank.tp * rank.pcp) if over_pcp else (rank.index, rank.tp)
     # Each projection's channels over all ranks, and whether every rank has them all.
     projections = [(128, False), (16 * groups, groups == 1), (16 * groups, groups == 1)]
@@ -34,7 +37,8 @@ def recurrent(rank, groups=0, drafts=0, channels_first=False, over_pcp=False, mo
     widths = [total if is_whole else total // size for total, is_whole in projections]
     rows, state_shape = HISTORY + drafts, (8 // size, 16, 16)
     shape = (sum(widths), rows) if channels_first else (rows, sum(widths))
-    convolution, state = rank.paged((shape, bfloat16), (state_shape, float32), replicated=index + 1)
+    kinds = [(shape, bfloat16), (state_shape, float32), *[((8 // size, drafts + 1, 33), float32)] * records]
+    convolution, state, *_ = tensors = [*rank.paged(*kinds, replicated=index + 1)]
     parts = (convolution if channels_first else convolution.transpose(1, 2)).split(widths, 1)
     for part, (_, is_whole) in zip(parts, projections, strict=True):
         if is_whole:
@@ -42,11 +46,12 @@ def recurrent(rank, groups=0, drafts=0, channels_first=False, over_pcp=False, mo
     views = [part[:, None, :, :HISTORY, None] for part in parts] + [state[:, None]]
     firsts = [0 if is_whole else index * width for width, (_, is_whole) in zip(widths, projections, strict=True)]
     shares = [Share(first) for first in (*firsts, index * state_shape[0])]
-    spec = specs.MambaSpec(block_size=MAX_MODEL_LEN, shapes=(shape, state_shape), dtypes=(bfloat16, float32))
+    shapes, dtypes = zip(*kinds, strict=True)
+    spec = specs.MambaSpec(block_size=MAX_MODEL_LEN, shapes=shapes, dtypes=dtypes)
     module = module or (MambaMixer2 if groups else GatedDeltaNetAttention)
     module = module(tp_size=size, conv_kernel_size=HISTORY + 1, norm=SimpleNamespace(n_groups=groups))
     layer = FakeLayer("model.layers.1.mixer", "state")
-    return [*gqa_23(rank), Entry(layer, spec, [convolution, state], views, shares=shares, module=module)]
+    return [*gqa_23(rank), Entry(layer, spec, tensors, views, shares=shares, module=module)]
 
 
 def ring(rank, capacity=32):

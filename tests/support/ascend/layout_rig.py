@@ -17,10 +17,11 @@ from vllm_ascend_kv.memory.layout import NULL_BLOCK
 TOKENS = 5 * N  # That D loads.
 
 
-def side(build, tp=1, additional_config=None, dcp=1, pcp=1, interleave=N, options=None, **arguments):
+def side(build, tp=1, additional_config=None, dcp=1, pcp=1, interleave=N, options=None, cache_config=None, **arguments):
     """One engine's settings. `arguments` go to `build`, and `options` to the connector."""
     settings = {"tp": tp, "dcp": dcp, "pcp": pcp, "interleave": interleave, "options": options or {}}
-    return {"build": partial(build, **arguments), "additional_config": additional_config or {}, **settings}
+    settings |= {"additional_config": additional_config or {}, "cache_config": cache_config or {}}
+    return {"build": partial(build, **arguments), **settings}
 
 
 def resharded(build, **arguments):
@@ -37,7 +38,9 @@ def for_this_vllm(cases):
 
 
 @contextlib.contextmanager
-def engine(role, build, tp, dcp, pcp, interleave, options, additional_config, config=handoff_config, snapshots=0):
+def engine(
+    role, build, tp, dcp, pcp, interleave, options, additional_config, cache_config, config=handoff_config, snapshots=0
+):
     """With `snapshots`, a recurrent state is kept every so many tokens."""
     ranks = [
         Rank(tp, index, seed=role == "producer", dcp=dcp, pcp=pcp, pcp_index=pcp_index, interleave=interleave)
@@ -54,6 +57,7 @@ def engine(role, build, tp, dcp, pcp, interleave, options, additional_config, co
 
     def configure(vllm_config):
         vllm_config.additional_config = additional_config
+        vars(vllm_config.cache_config).update(cache_config)
         vllm_config.compilation_config.static_forward_context = {name: e.module for name, e in entries[0].items()}
 
     with RigEngine(

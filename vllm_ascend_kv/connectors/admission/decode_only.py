@@ -31,11 +31,7 @@ def why_no_prefill(vllm_config: VllmConfig) -> str:
         return ""
     if quantised.uses_c8(vllm_config):
         return "with a C8 cache, vllm-ascend computes attention only in decoding steps"
-    if (
-        quantised.uses_fa_quant(vllm_config)
-        and compat.fa_quant_is_int8(vllm_config)
-        and not _is_sparse(vllm_config.model_config)
-    ):
+    if _has_int8_latent(vllm_config):
         return "with FA-quant, a prefill writes the cache without its scales"
     if _has_dropped_mla_weights(vllm_config):
         return (
@@ -61,8 +57,22 @@ def computes_first_token(vllm_config: VllmConfig) -> bool:
     return not quantised.uses_c8(vllm_config)
 
 
-def require_sound_pcp(vllm_config: VllmConfig) -> None:
-    """Refuse the settings under which vllm-ascend 0.23 gives wrong tokens with sparse attention and PCP."""
+def require_sound_context_parallelism(vllm_config: VllmConfig) -> None:
+    """Refuse what vllm-ascend admits beside context parallelism, and then answers with wrong tokens or dies of."""
+    parallel = vllm_config.parallel_config
+    if parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size == 1:
+        return
+    for is_set, name, why in (
+        (quantised.uses_c8(vllm_config), "a C8 cache", "its C8 attention exchanges no tokens between ranks"),
+        (_has_int8_latent(vllm_config), "an int8 FA-quant cache", "it would use that cache without its scales"),
+        (uses_nz(vllm_config), "enable_kv_nz", "it would write and read the cache in different orders"),
+    ):
+        if is_set:
+            raise Unsupported(f"vllm-ascend cannot combine context parallelism with {name}: {why}")
+    _require_sound_sparse_pcp(vllm_config)
+
+
+def _require_sound_sparse_pcp(vllm_config: VllmConfig) -> None:
     has_pcp = vllm_config.parallel_config.prefill_context_parallel_size > 1
     if not (has_pcp and _is_sparse(vllm_config.model_config) and compat.has_faulty_sparse_pcp()):
         return
@@ -99,6 +109,16 @@ def _scheduler_has(vllm_config: VllmConfig, option: str, in_class_name: str) -> 
     additional = _additional(vllm_config)
     value = (additional.get("scheduler_config") or {}).get(option, additional.get(option))
     return _is_on(value) or in_class_name in str(vllm_config.scheduler_config.scheduler_cls)
+
+
+def _has_int8_latent(vllm_config: VllmConfig) -> bool:
+    """With FA-quant, a prefill engine keeps the model's dtype."""
+    return (
+        vllm_config.kv_transfer_config.kv_role == "kv_consumer"
+        and quantised.uses_fa_quant(vllm_config)
+        and compat.fa_quant_is_int8(vllm_config)
+        and not _is_sparse(vllm_config.model_config)
+    )
 
 
 def _has_dropped_mla_weights(vllm_config: VllmConfig) -> bool:

@@ -58,7 +58,7 @@ class Admission:
         self.in_flight = compat.InFlight(vllm_config)
         self.scheduler = SchedulerAccess(len(groups))
         self.why_no_decode = decode_only.why_no_decode(self.scheduler.engine_config())  # Empty if it can.
-        decode_only.require_sound_pcp(self.scheduler.engine_config())
+        decode_only.require_sound_context_parallelism(self.scheduler.engine_config())
         self.hits = PrefixHits(groups, self.scheduler)
         self.ledger = BlockLedger(vllm_config, groups, self.scheduler.preempts)
         self.identity = IdentityTracker(vllm_config)

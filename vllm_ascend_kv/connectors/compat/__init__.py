@@ -10,6 +10,7 @@ from vllm_ascend_kv.connectors.compat.ascend import (
     has_ascend,
     has_faulty_sparse_pcp,
     kernel_release,
+    kvpp_owners,
     mlapo_default,
     sparse_c8_drops_prefill_weights,
 )
@@ -35,6 +36,7 @@ from vllm_ascend_kv.connectors.compat.config import (
     draft_lookahead,
     has_auxiliary_outputs,
     head_major_pairs,
+    uses_recoverssm,
     uses_replayssm,
 )
 from vllm_ascend_kv.connectors.compat.connector_api import (
@@ -114,6 +116,7 @@ __all__ = [
     "is_tp_replicated",
     "keeps_boundary_states",
     "kernel_release",
+    "kvpp_owners",
     "layer_specs",
     "max_tp_shards",
     "mlapo_default",
@@ -129,5 +132,6 @@ __all__ = [
     "state_checkpoints",
     "tokens_per_row",
     "transfer_results",
+    "uses_recoverssm",
     "uses_replayssm",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
@@ -43,6 +44,13 @@ def sparse_c8_drops_prefill_weights() -> bool:
 def has_faulty_sparse_pcp() -> bool:
     """With PCP, 0.23's sparse attention miscounts the tokens before a chunk, and lays a batch out for MLAPO."""
     return _is_023()
+
+
+def kvpp_owners(vllm_config: VllmConfig, layers: Iterable[str]) -> dict[str, int]:
+    """Which rank of a pipeline stage keeps each layer under `enable_kvpp`. 0.23 does not know that option."""
+    if not has_ascend() or _is_023():
+        return {}
+    return import_module("vllm_ascend.core.kv_cache_placement").map_kvpp_layers_to_owners(vllm_config, layers)
 
 
 def fa_quant_is_int8(vllm_config: VllmConfig) -> bool:

@@ -34,8 +34,13 @@ def calculates_kv_scales(cache_config: CacheConfig) -> bool:
 
 
 def uses_replayssm(cache_config: CacheConfig) -> bool:
-    """`--use-replayssm`, which only 0.35 has."""
-    return getattr(cache_config, "use_replayssm", False)
+    """`--use-replayssm`, which only 0.35 has, unless it stands for RecoverSSM."""
+    return getattr(cache_config, "use_replayssm", False) and not uses_recoverssm(cache_config)
+
+
+def uses_recoverssm(cache_config: CacheConfig) -> bool:
+    """Despite its name, vllm-ascend sets this field for GDN too."""
+    return getattr(cache_config, "use_kda_recoverssm", False)
 
 
 def has_auxiliary_outputs(vllm_config: VllmConfig) -> bool:

@@ -10,16 +10,28 @@ from harness.rig.handoffs import PREFILL, assert_hands_off, both_at_once, fresh,
 from harness.serving.evidence import handoff_config
 from harness.serving.pool import store_config
 from tests.support.connectors.multi import BYSTANDER
+from vllm_ascend_kv.memory.layout import Unsupported
 
 pytestmark = pytest.mark.both_vllms
 B = 16
-GQA = layers_of("full", "full")
+GQA, MLA = layers_of("full", "full"), layers_of("mla")
+BY_FLAG = pytest.mark.skipif(IS_OLD_VLLM, reason="vllm-ascend 0.23 goes by the chip")
 
 
 def c8(vllm_config):
     vllm_config.quant_config = SimpleNamespace(enable_c8_quant=True)
     if vllm_config.kv_transfer_config.kv_role == "kv_consumer":
         vllm_config.cache_config.cache_dtype = "int8"
+
+
+def fa_quant(vllm_config):
+    vllm_config.quant_config = SimpleNamespace(enable_fa_quant=True)
+    vllm_config.cache_config.cache_dtype = "int8"
+    vllm_config.model_config.__class__ = type("MLA", (type(vllm_config.model_config),), {"use_mla": True})
+
+
+def nz(vllm_config):
+    vllm_config.additional_config = {"enable_kv_nz": True}
 
 
 def assert_refused(engine, request, log, reason):
@@ -61,12 +73,29 @@ def test_a_store_beside_another_packages_connector_does_not_save_such_a_token():
         assert p.metric("saved_tokens_total", "host") == B
 
 
-@pytest.mark.skipif(IS_OLD_VLLM, reason="vllm-ascend 0.23 goes by the chip")
+@BY_FLAG
 def test_an_int8_fa_quant_decoder_does_not_prefill(log):
-    def fa_quant(vllm_config):
-        vllm_config.quant_config = SimpleNamespace(enable_fa_quant=True)
-        vllm_config.cache_config.cache_dtype = "int8"
-        vllm_config.model_config.__class__ = type("MLA", (type(vllm_config.model_config),), {"use_mla": True})
-
-    with RigEngine(handoff_config("consumer"), layers=layers_of("mla"), configure=fa_quant) as d:
+    with RigEngine(handoff_config("consumer"), layers=MLA, configure=fa_quant) as d:
         assert_refused(d, d.submit(fresh(20)), log, "with FA-quant")
+
+
+@pytest.mark.parametrize("ranks", [{"pcp": 2}, {"tp": 2, "dcp": 2}], ids=["pcp", "dcp"])
+@pytest.mark.parametrize(
+    ("role", "configure", "name"),
+    [
+        ("producer", c8, "a C8 cache"),
+        ("consumer", c8, "a C8 cache"),
+        pytest.param("consumer", fa_quant, "an int8 FA-quant cache", marks=BY_FLAG),
+        ("consumer", nz, "enable_kv_nz"),
+    ],
+)
+def test_context_parallelism_is_refused_where_vllm_ascend_mishandles_the_cache(role, configure, name, ranks):
+    with pytest.raises(Unsupported, match=f"context parallelism with {name}"):
+        RigEngine(handoff_config(role), layers=MLA, configure=configure, **ranks)
+
+
+def test_an_fa_quant_prefill_engine_may_have_context_parallelism():
+    with RigEngine(handoff_config("producer"), layers=MLA, configure=fa_quant, tp=2, dcp=2) as p:
+        request = p.submit(fresh(20), max_tokens=1)
+        run(p)
+        assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED

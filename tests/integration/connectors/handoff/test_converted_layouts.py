@@ -23,6 +23,7 @@ from tests.support.ascend.layout_rig import (
 pytestmark = pytest.mark.both_vllms
 state, mla, gqa, sfa = converted.recurrent, converted.sharded_mla, converted.sharded_gqa, converted.sharded_sfa
 PCP_AND_DCP = {"tp": 2, "pcp": 2, "dcp": 2 if IS_OLD_VLLM else 4}  # Four shards in either release.
+RECOVERSSM = {"use_replayssm": True, "use_kda_recoverssm": True}
 VERIFY = {"options": {"verify": True}}
 
 
@@ -40,10 +41,16 @@ MOVED = {
     "23 Mamba2 with one group, TP 1 to 2": resharded(state, groups=1)[::-1],
     "35 GDN, a copy on each PCP rank": (side(state, 2, pcp=2), side(state)),
     "35 GDN, heads split over PCP too": (side(state, 2, pcp=2, over_pcp=True), side(state, 2)),
+    "35 GDN with RecoverSSM, TP 2 to 1, more drafts on D": (
+        side(state, 2, cache_config=RECOVERSSM, drafts=1, records=True),
+        side(state, cache_config=RECOVERSSM, drafts=3, records=True),
+    ),
+    "35 GDN, RecoverSSM on D only": (side(state), side(state, cache_config=RECOVERSSM, drafts=3, records=True)),
     "35 ring": resharded(converted.ring),
     "23 MLA, DCP 2 to 2": alike(mla, 2, dcp=2),
     "23 MLA, DCP 4 to none": (side(mla, 4, dcp=4), side(mla, 2)),
-    "23 MLA, none to DCP 2 of TP 4, in NZ": (side(mla), side(mla, 4, {"enable_kv_nz": True}, dcp=2, nz=True)),
+    "23 MLA, none to DCP 2 of TP 4": (side(mla), side(mla, 4, dcp=2)),
+    "23 MLA, DCP 2 to none, in NZ": (side(mla, 2, dcp=2), side(mla, 1, {"enable_kv_nz": True}, nz=True)),
     "23 MLA, DCP 2 to 3": (side(mla, 2, dcp=2), side(mla, 3, dcp=3)),
     "23 MLA, interleaves of 32 and 1": (side(mla, 2, dcp=2, interleave=32), side(mla, 4, dcp=4, interleave=1)),
     "23 MLA, PCP to DCP": (side(mla, pcp=2), side(mla, 2, dcp=2)),

@@ -5,7 +5,16 @@ from importlib import metadata
 import torch
 
 from torch_npu import absent
-from torch_npu.operators import attention, cache, dense, gdn, mamba2, moe, quantised  # noqa: F401 (fills the tables)
+from torch_npu.operators import (  # noqa: F401 (they fill the tables)
+    attention,
+    cache,
+    dense,
+    gdn,
+    gdn_prefill,
+    mamba2,
+    moe,
+    quantised,
+)
 from torch_npu.operators.tables import CANN, EXTENSION, FLA, KERNELS
 from torch_npu.operators.tables import TORCH_NPU as TORCH_NPU
 
