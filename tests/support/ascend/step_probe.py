@@ -46,9 +46,10 @@ class StepProbe:
         (patched := patch.object(self, "execute_model", execute_model)).start()
 
     def note_draft_outputs(self):
-        """From now on. Only for model runner V2."""
+        """From now on."""
         self._outputs = []
-        self.model_runner.speculator.model.register_forward_hook(lambda *call: self._outputs.append(call[-1].tolist()))
+        drafter = getattr(self.model_runner, "speculator", None) or self.model_runner.drafter  # Runner V2, or V1.
+        drafter.model.register_forward_hook(lambda *call: self._outputs.append(call[-1].tolist()))
 
     def take_draft_outputs(self):
         outputs, self._outputs = self._outputs, []

@@ -1,4 +1,4 @@
-"""Tiny Eagle3 and DFlash drafts for the model "gqa". They are random, so few of their guesses are accepted."""
+"""Tiny Eagle3, DFlash and DSpark drafts for the model "gqa". They are random, so few of their guesses are accepted."""
 
 import json
 
@@ -38,15 +38,27 @@ _DFLASH = _COMMON | {
     "block_size": 4,
     "dflash_config": {"mask_token_id": 3, "target_layer_ids": _TARGET_LAYERS},
 }
+_WITHOUT_WINDOW = {"layer_types": ["full_attention"] * 2, "use_sliding_window": False, "sliding_window": None}
+_DSPARK = _DFLASH | {
+    "architectures": ["Qwen3DSparkModel"],
+    "markov_rank": 16,
+    "mask_token_id": 3,
+    "target_layer_ids": _TARGET_LAYERS,
+}
 
 
 def eagle3_flags():
     return _flags(method="eagle3", model=checkpoint("eagle3", _EAGLE3, _fill_eagle3), num_speculative_tokens=2)
 
 
-def dflash_flags(**settings):
-    model = checkpoint("dflash", _DFLASH, _fill_dflash)
-    return _flags(method="dflash", model=model, num_speculative_tokens=3, **settings)
+def dflash_flags(window=True, **settings):
+    model = checkpoint("dflash", _DFLASH if window else _DFLASH | _WITHOUT_WINDOW, _fill_dflash)
+    return _flags(method="dflash", model=model, **{"num_speculative_tokens": 3} | settings)
+
+
+def dspark_flags(window=True, **settings):
+    model = checkpoint("dspark", _DSPARK if window else _DSPARK | _WITHOUT_WINDOW, _fill_dspark)
+    return _flags(method="dspark", model=model, **{"num_speculative_tokens": 3} | settings)
 
 
 def _flags(**speculation):
@@ -68,6 +80,12 @@ def _fill_dflash(weights, config):
         _layer(weights, config, f"layers.{layer}", config["hidden_size"])
         for name in ("q_norm", "k_norm"):
             weights.norm(f"layers.{layer}.self_attn.{name}", config["head_dim"], 1.5)
+
+
+def _fill_dspark(weights, config):
+    _fill_dflash(weights, config)
+    for name in ("markov_w1", "markov_w2"):
+        weights.linear(f"markov_head.{name}", config["vocab_size"], config["markov_rank"])
 
 
 def _ends(weights, config):
