@@ -74,6 +74,7 @@ GUIDES = {
         [PULL],
     ),
     "V2, layerwise": (handoff(_V2, "producer", use_layerwise=True), [LAYERWISE]),
+    "V2 with a later release's option": (handoff(_V2, "consumer", pull_max_workers=64, qos_priority=1), [PULL]),
     "LLM-DataDist": (
         config("LLMDataDistCMgrConnector", "producer", None, f"{DISTRIBUTED}.llmdatadist_c_mgr_connector"),
         [PULL],
@@ -98,6 +99,22 @@ GUIDES = {
         ),
         [PULL, STORE],
     ),
+    "hybrid and pool": (
+        multi("producer", handoff("MooncakeHybridConnector", "producer"), pool("producer", lookup_rpc_port=0)),
+        [PULL, STORE],
+    ),
+    "V2 and pool, both layerwise": (
+        multi("producer", config(_V2, "producer", {"use_layerwise": True}), pool("producer", use_layerwise=True)),
+        [LAYERWISE, STORE],
+    ),
+    "V2 and a pool that D does not read": (
+        multi("consumer", config(_V2, "consumer", {"use_layerwise": True}), pool("consumer", enable_lookup=False)),
+        [LAYERWISE, STORE],
+    ),
+    "V2 and a pool that D fills as a producer": (
+        multi("consumer", handoff(_V2, "consumer"), pool("producer")),
+        [PULL, STORE],
+    ),
     "V1 and memcache": (
         multi("producer", handoff(_V1, "producer"), pool("producer", backend="memcache")),
         [PULL, None],
@@ -118,6 +135,10 @@ GUIDES = {
             "both",
             {"cpu_bytes_to_use": 8589934592, "blocks_per_chunk": 8, "spec_name": "CPUOffloadingSpec"},
         ),
+        [STORE],
+    ),
+    "offloading with one tier": (
+        config("OffloadingConnector", "both", {"cpu_bytes_to_use": 1 << 33, "spec_name": "TieringOffloadingSpec"}),
         [STORE],
     ),
     "offloading in blocks": (
