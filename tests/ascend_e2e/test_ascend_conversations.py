@@ -124,6 +124,22 @@ def test_deepseek_v4_moves_between_engines(pool, model):
         assert prompt_tokens(reader, "local_compute") <= len(prompt) - step + 1
 
 
+@compressed.NO_V41
+def test_under_bounded_replay_a_pool_hit_answers_as_a_lone_engines_own_hit(pool):
+    def caching(config):
+        return compressed.start(lambda folder, *flags, **rest: engine(folder, config, *flags, **rest), "v4.1")
+
+    config = pool.config(host_size="512MiB")
+    with serving(caching(config), caching(config), caching(None)) as (writer, reader, lone):
+        prompt = fresh((hit := 3 * hit_step(writer)) + 30)
+        for server in (writer, lone):
+            complete(server.url, prompt, max_tokens=1)
+        eventually(partial(has_published, writer))
+        assert_same_answer(complete(reader.url, prompt, **ANSWER), complete(lone.url, prompt, **ANSWER))
+        assert_grows(partial(reader.metric, "ascend_kv_tokens_total", path="pool"), 0, hit)
+        assert_grows(partial(lone.metric, "vllm:prefix_cache_hits_total"), 0, hit)
+
+
 def test_p_reuses_what_an_nz_decoder_has_decoded(pool):
     on_d = multi_config(handoff_config("consumer"), pool.config("consumer", save_decode_cache=True))
     p = engine("mla", multi_config(handoff_config("producer"), pool.config()))

@@ -124,3 +124,7 @@ class Ring(HitPolicy):
 
     def useful(self, blocks: range) -> Sequence[int]:
         return ()
+
+
+class ReplayedWindow(Ring):
+    """A window under bounded replay. A prefill leaves most of it unwritten, and vLLM rebuilds it after any hit."""

@@ -66,6 +66,7 @@ class StoreRequest:
         self.lookup: Lookup | None = None
         self.asked_pool = False
         self.loads_async = True  # Whether its load runs between steps, as the latest match told vLLM.
+        self.needs_replay = False  # Whether that match leaves out the windows under bounded replay. A swap has them.
         self.fetched_from: int | None = None  # The first token that comes from the pool.
         self.held: list[Entry] = []  # Fetched for it, or kept since its preemption.
         self.awaited: Entry | None = None  # An entry of its hit that was still filling at the latest match.

@@ -55,6 +55,9 @@ class AscendKVStoreConnector(BaseConnector):
         pooled = self._scheduler.pooled_tokens(request, num_external_tokens)
         return compat.hit_sources(host=num_external_tokens - pooled, external_unspecified=pooled)
 
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        return () if self._scheduler.needs_replay(request) else super().get_loaded_kv_cache_group_ids(request)
+
     def _expects_async_load(self, request: Request) -> bool:
         """A hit is not known yet. Beside a hand-off none is claimed, since a miss would hold back its loads."""
         if request.num_preemptions and self.has_preempted_request(request.request_id):

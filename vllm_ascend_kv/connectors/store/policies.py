@@ -9,7 +9,7 @@ from vllm_ascend_kv.connectors import compat, engine, kvpp
 from vllm_ascend_kv.connectors.admission import decode_only
 from vllm_ascend_kv.memory.layout import CacheGroup, Unsupported
 from vllm_ascend_kv.options.connectors import StoreOptions
-from vllm_ascend_kv.store.policies import HitPolicy, Ring, Snapshot, Tail, Window
+from vllm_ascend_kv.store.policies import HitPolicy, ReplayedWindow, Ring, Snapshot, Tail, Window
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -25,6 +25,8 @@ def hit_policies(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> lis
     def policy(group: CacheGroup, manager: type | None, ring: bool) -> HitPolicy:
         if ring:
             return Ring(group, alignment)
+        if group.replayed:
+            return ReplayedWindow(group, alignment)
         if group.recurrent:
             is_pipelined = vllm_config.parallel_config.pipeline_parallel_size > 1
             return Snapshot(group, alignment, vllm_config.speculative_config is not None, is_pipelined)
@@ -56,8 +58,9 @@ def _why_not_reusable(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -
     for policy, described in zip(
         hit_policies(vllm_config, kv_cache_config), kv_cache_config.kv_cache_groups, strict=True
     ):
-        if policy.group.replayed:
-            return "--no-swa-bounded-replay, since under it a prefill leaves most of some layers' windows unwritten"
+        # A replayed window is only close to the exact one. With prefix caching the engine's own hits are like that too.
+        if policy.group.replayed and not vllm_config.cache_config.enable_prefix_caching:
+            return "--enable-prefix-caching or --no-swa-bounded-replay, since a hit would change this engine's answers"
         if isinstance(policy, Snapshot) and not compat.keeps_boundary_states(described):
             return "--enable-prefix-caching for recurrent state, which vLLM otherwise keeps only for the latest token"
         if (

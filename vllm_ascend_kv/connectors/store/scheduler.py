@@ -70,6 +70,7 @@ class StoreScheduler:
         self._options, self._recorder = options, recorder
         self._policies, self._keyed = hit_policies(vllm_config, kv_cache_config), keyed
         self._snapshots = [policy for policy in self._policies if isinstance(policy, Snapshot)]
+        self._has_replay = any(group.replayed for group in admission.groups)
         # At a boundary, the model runner copies the state to the next block before a load within the step could land.
         self.loads_async = options.load_async or bool(self._snapshots)
         # With drafts, the accepted state lies in one of several scratch blocks, and only the model runner knows which.
@@ -100,6 +101,8 @@ class StoreScheduler:
         self._fingerprint: dict[str, str] = {}  # Empty without a pool.
         if self._keyed and (settings := pool_settings(options)):
             self._fingerprint = fingerprint(self._vllm_config, options)
+            if self._has_replay:  # What follows a replayed window is not quite what other engines compute.
+                self._fingerprint["bounded_replay"] = "True"
             catalog = self._tier.step.catalog = ObjectCatalog(self._fingerprint, self._layouts, pages)
             if options.load:
                 pool = MooncakePool(settings, engine.host_address(options))
@@ -164,6 +167,7 @@ class StoreScheduler:
     def match(self, request: Request, local_hit: int) -> Match:
         state = self._state(request)
         self._preempted(state)
+        state.needs_replay = False
         may_wait = not self._admission.in_flight.must_not_wait(request)
         is_arriving = self._swap.is_arriving(request.request_id)
         if may_wait and (state.saves or is_arriving or (state.awaited and state.awaited.filling)):
@@ -182,6 +186,9 @@ class StoreScheduler:
         params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
         has_prefiller = params.get("do_remote_prefill") and not params.get("prefill_failed")
         expects_handoff = has_prefiller and not request.num_preemptions
+        # A replay is a short prefill, which a hand-off spares the engine.
+        if self._has_replay and (expects_handoff or self._admission.why_no_prefill):
+            return MISS
         if self._fetcher and not state.asked_pool and not expects_handoff and not self._fetcher.poll_lookup(state):
             return WAIT
         tokens = state.longest_hit(self._tier.index.get)
@@ -192,7 +199,11 @@ class StoreScheduler:
             return MISS
         # A fetch or a save may still be filling part of the hit. This is where a pool hit waits for its bytes.
         state.awaited = next((entry for _, entry in self._tier.entries(state, tokens) if entry.filling), None)
+        state.needs_replay = self._has_replay
         return WAIT if state.awaited else Match(tokens - local_hit, state.loads_async)
+
+    def needs_replay(self, request: Request) -> bool:
+        return self._state(request).needs_replay and not self._admission.is_refused(request)
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, external_tokens: int) -> None:
         state = self._state(request)

@@ -187,7 +187,47 @@ def test_dflash_needs_its_window_only_at_the_end_of_the_prompt():
 
 
 @only_on_035
-def test_bounded_replay_is_refused_with_the_flag_that_ends_it():
+def test_bounded_replay_is_refused_where_vllms_own_hits_would_not_replay():
+    with pytest.raises(Unsupported, match="the store needs --enable-prefix-caching or --no-swa-bounded-replay"):
+        store_engine(HOST, layers=with_replay())
+
+
+def with_replay():
     manager = managers.SlidingWindowManager.config(sliding_window=32, bounded_replay=True)
-    with pytest.raises(Unsupported, match="the store needs --no-swa-bounded-replay"):
-        RigEngine(HOST, layers=(*TARGET, FakeLayer("model.layers.4.swa", "tail", manager=manager)))
+    return *TARGET, FakeLayer("model.layers.4.swa", "tail", manager=manager)
+
+
+@only_on_035
+@pytest.mark.parametrize("load_async", [True, False])
+def test_a_hit_under_bounded_replay_is_replayed_as_vllms_own_is(pool, load_async):
+    def computed(engine, prompt):
+        request = engine.submit(prompt, max_tokens=1)
+        settle(engine)
+        assert list(request.output_token_ids) == expected_output(prompt, 1)
+        return engine.computed_tokens[request.request_id]
+
+    config = pool.config(load_async=load_async)
+    with RigEngine(config, layers=with_replay()) as writer, RigEngine(config, layers=with_replay(), tp=2) as reader:
+        for length in (B + 1, 2 * B + 1, 3 * B, 6 * B, 6 * B + 1, 9 * B + 5):
+            assert computed(writer, prompt := fresh_prompt(length)) == length
+            assert computed(reader, prompt) == computed(writer, prompt)
+        assert reader.metric("tokens_total", "pool") == (5 + 6 + 9) * B
+
+
+@only_on_035
+def test_engines_with_and_without_bounded_replay_share_nothing(pool):
+    with RigEngine(pool.config(), layers=with_replay()) as replaying, RigEngine(pool.config(), layers=TARGET) as exact:
+        serve(replaying, prompt := fresh_prompt(6 * B + 1))
+        assert serve(exact, prompt) == (0, 0)
+
+
+@only_on_035
+def test_under_bounded_replay_the_store_leaves_a_prefilled_request_to_the_handoff():
+    on_d = multi_config(HOST, handoff_config("consumer"))
+    with RigEngine(handoff_config("producer"), layers=with_replay()) as p, RigEngine(on_d, layers=with_replay()) as d:
+        serve(d, prompt := fresh_prompt(6 * B + 1))
+        assert d.scheduler.reset_prefix_cache()
+        request = d.submit(prompt, prefill_first(p, prompt))
+        run(p, d)
+        assert (d.metric("tokens_total", "handoff"), d.metric("tokens_total", "host")) == (6 * B, 0)
+        assert request.is_finished()
