@@ -64,8 +64,8 @@ def _refuse_unsupported_settings(vllm_config: VllmConfig) -> None:
         (cache.kv_sharing_fast_prefill, "--kv-sharing-fast-prefill", "it skips layers for most of the prompt"),
         (compat.uses_replayssm(cache), "--use-replayssm", "part of the state lies outside the cache"),
         (
-            kvpp.is_on(vllm_config) and vllm_config.kv_transfer_config.kv_role != "kv_producer",
-            "enable_kvpp on an engine that is not a kv_producer",
+            kvpp.is_on(vllm_config) and vllm_config.kv_transfer_config.kv_role == "kv_consumer",
+            "enable_kvpp on a kv_consumer",
             "a rank keeps only some of the layers",
         ),
         ((ascend.get("hamming_sparse") or {}).get("enabled"), "hamming_sparse", "its hashes lie outside the cache"),

@@ -9,7 +9,6 @@ from vllm.config import PoolerConfig
 from harness.rig.engine import IS_OLD_VLLM, RigEngine
 from harness.rig.fake_model import layers_of
 from harness.serving.evidence import handoff_config as config
-from harness.serving.pool import store_config
 from vllm_ascend_kv.connectors import compat
 from vllm_ascend_kv.memory.layout import Unsupported
 
@@ -53,11 +52,6 @@ def nz(value=True):
 def test_a_setting_is_refused(settings, message):
     with pytest.raises(Unsupported, match=message):
         RigEngine(config("consumer"), **settings)
-
-
-def test_the_store_refuses_kvpp_on_a_producer_too():
-    with pytest.raises(Unsupported, match="the store does not support enable_kvpp"):
-        RigEngine(store_config("producer", host_size="8MiB"), **setting("", additional_config={"enable_kvpp": True}))
 
 
 def test_an_nz_engine_may_not_be_asked_to_prefill():

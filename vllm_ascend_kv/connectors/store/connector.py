@@ -87,6 +87,9 @@ class AscendKVStoreConnector(BaseConnector):
         if self._worker and self._options.use_layerwise:
             self._worker.before_layer(layer_name)
 
+    def wait_for_layer_load_ready(self, layer_name: str) -> None:
+        """vllm-ascend's KVPP calls this before it broadcasts a layer. Under KVPP every load ends before its step."""
+
     def save_kv_layer(
         self, layer_name: str, kv_layer: LayerCache, attn_metadata: AttentionMetadata, **kwargs: Any
     ) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import lcm
 from typing import TYPE_CHECKING
 
-from vllm_ascend_kv.connectors import compat, engine, kvpp
+from vllm_ascend_kv.connectors import compat, engine
 from vllm_ascend_kv.connectors.admission import decode_only
 from vllm_ascend_kv.memory.layout import CacheGroup, Unsupported
 from vllm_ascend_kv.options.connectors import StoreOptions
@@ -45,8 +45,6 @@ def is_keyed(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, options: S
     """
     if not engine.supported_groups(vllm_config, kv_cache_config):
         raise Unsupported("this model has no KV cache to store")
-    if kvpp.is_on(vllm_config):
-        raise Unsupported("the store does not support enable_kvpp: a rank keeps only some of the layers")
     reason = _why_not_reusable(vllm_config, kv_cache_config)
     if reason and (options.load or options.save or not decode_only.uses_recompute_scheduler(vllm_config)):
         raise Unsupported(f"the store needs {reason}")

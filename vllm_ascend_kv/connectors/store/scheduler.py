@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-from vllm_ascend_kv.connectors import compat, engine
+from vllm_ascend_kv.connectors import compat, engine, kvpp
 from vllm_ascend_kv.connectors.admission.review import MISS, WAIT, Admission, Match
 from vllm_ascend_kv.connectors.identity.fingerprint import fingerprint
 from vllm_ascend_kv.connectors.store.events import KVEvents
@@ -72,7 +72,8 @@ class StoreScheduler:
         self._snapshots = [policy for policy in self._policies if isinstance(policy, Snapshot)]
         self._has_replay = any(group.replayed for group in admission.groups)
         # At a boundary, the model runner copies the state to the next block before a load within the step could land.
-        self.loads_async = options.load_async or bool(self._snapshots)
+        # And KVPP broadcasts a layer to the other ranks before that layer's hook.
+        self.loads_async = options.load_async or bool(self._snapshots) or kvpp.is_on(vllm_config)
         # With drafts, the accepted state lies in one of several scratch blocks, and only the model runner knows which.
         has_scratch_states = vllm_config.speculative_config and any(group.recurrent for group in admission.groups)
         self._can_swap = options.restore and not has_scratch_states
