@@ -180,7 +180,7 @@ def checked_hand_off(worker, peers, block_tokens, tokens):
     def hand_off():
         planner = Planner([theirs], [ours], tokens)
         by_read = groupby(routes, lambda route: (route.target_layer, route.rank))
-        worker.read([(peers[rank], [planner.plan(r, 0, tokens) for r in some]) for (_, rank), some in by_read])
+        worker.read([(peers[rank], planner.plans(some, 0, tokens)) for (_, rank), some in by_read])
 
     worker.clear()
     hand_off()
@@ -226,9 +226,7 @@ def planning(arguments, *_):
         return Layout(1 << 16, (CacheGroup(block_tokens),), layers)
 
     def plan_all(routes, tables, tokens):
-        planner = Planner(*tables, tokens)
-        for route in routes:
-            planner.plan(route, 0, tokens)
+        Planner(*tables, tokens).plans(routes, 0, tokens)
 
     lengths, rng = [32 << 10, 64 << 10, 128 << 10, 256 << 10], np.random.default_rng(0)
     table = Table("TP", "Block", *(f"{tokens >> 10}k tokens" for tokens in lengths), title="Planning 61 layers (ms)")

@@ -245,13 +245,11 @@ class Load:
         }
         if not layers:
             return
+        routes: dict[tuple[int, int], list[Route]] = {}  # By the tokens to read, which most layers share.
+        for layer, stop in layers.items():
+            routes.setdefault((progress.requested[layer], stop), []).extend(progress.source.routes[layer])
         try:
-            plans = [
-                plan
-                for layer, stop in layers.items()
-                for route in progress.source.routes[layer]
-                if len(plan := progress.planner.plan(route, progress.requested[layer], stop))
-            ]
+            plans = [plan for tokens, some in routes.items() for plan in progress.planner.plans(some, *tokens)]
         except ValueError as error:
             self.fail(Failure("bad_message", str(error)))
             return

@@ -1,11 +1,12 @@
 """Turns routes into plans, with the block tables of one request."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
 from vllm_ascend_kv.memory.layout import NULL_BLOCK
-from vllm_ascend_kv.memory.plan import Int64Array, Plan
+from vllm_ascend_kv.memory.plan import Int64Array, Plan, concatenated
 from vllm_ascend_kv.memory.routes import CacheSide, Geometry, Route
 
 
@@ -16,19 +17,23 @@ class Planner:
         self._source = [np.asarray(table, np.int64) for table in source]
         self._target = [np.asarray(table, np.int64) for table in target]
         self._tokens = tokens
-        self._relative_plans: dict[tuple[Geometry, int, int], Plan] = {}
+        self._relative_plans: dict[tuple[int, int], dict[Geometry, Plan]] = defaultdict(dict)
 
-    def plan(self, route: Route, start: int, stop: int) -> Plan:
-        """The plan for the pieces that end after token `start` and no later than token `stop`.
+    def plans(self, routes: Iterable[Route], start: int, stop: int) -> list[Plan]:
+        """As few plans as hold the routes' pieces that end after token `start` and no later than token `stop`.
 
         When `stop` reaches the request's last token, that token's whole piece is included. Pieces whose target is the
         null block are skipped. A missing source block raises ValueError, unless the layer is a draft's.
         """
-        key = route.geometry, start, stop
-        if (plan := self._relative_plans.get(key)) is None:
-            plan = self._relative_plans[key] = self._relative_plan(*key)
-        source, target = plan.source + route.source_address, plan.target + route.target_address
-        return Plan(source, target, plan.length, plan.repeats, route.quantiser)
+        known = self._relative_plans[start, stop]
+        alike: dict[Hashable, list[tuple[Route, Plan]]] = defaultdict(list)
+        for route in routes:
+            geometry = route.geometry
+            if (plan := known.get(geometry)) is None:
+                plan = known[geometry] = self._relative_plan(geometry, start, stop)
+            if len(plan):
+                alike[geometry.repeats and (geometry.repeats, geometry.length), route.quantiser].append((route, plan))
+        return [_placed(*zip(*members, strict=True)) for members in alike.values()]
 
     def _relative_plan(self, geometry: Geometry, start: int, stop: int) -> Plan:
         tokens = self._first_tokens(geometry, start, stop)
@@ -56,6 +61,14 @@ class Planner:
         end = self._tokens - self._tokens % geometry.row_tokens if is_last else stop - stop % piece
         tokens = np.arange(start - start % piece, end, piece)
         return geometry.source.shard.among(geometry.target.shard.among(tokens))
+
+
+def _placed(routes: Sequence[Route], relative_plans: Sequence[Plan]) -> Plan:
+    """One plan of all the entries, each moved to its route's tensors."""
+    plan, entries = concatenated(relative_plans), [len(each.source) for each in relative_plans]
+    source = plan.source + np.array([route.source_address for route in routes]).repeat(entries)
+    target = plan.target + np.array([route.target_address for route in routes]).repeat(entries)
+    return Plan(source, target, plan.length, plan.repeats, routes[0].quantiser)
 
 
 def _blocks(tables: list[Int64Array], side: CacheSide, tokens: Int64Array) -> Int64Array:

@@ -114,8 +114,7 @@ def test_plan_and_copier_equal_indexing(pair, dims, tokens, staged, data):
     piece, first = gcd(shapes[0].kernel_tokens, shapes[1].kernel_tokens), max(start, skipped * shapes[1].block_size)
     moved_bytes = 0
     for low, high in pairwise(cuts):
-        for route in routes:
-            plan = planner.plan(route, low, high)
+        for plan in planner.plans(routes, low, high):
             moved_bytes += plan.nbytes
             for step in (plan.packing(staging.data_ptr()), plan.unpacking(staging.data_ptr())) if staged else (plan,):
                 copier.copy([step])
@@ -132,9 +131,9 @@ def test_plan_and_copier_equal_indexing(pair, dims, tokens, staged, data):
 def test_equal_pages_move_as_one_run_for_each_stretch_of_blocks():
     source, target = Rank(Shape(), 0, num_blocks=8), Rank(Shape(), 0, num_blocks=8)
     (route,) = find_routes([source.layout], target.layout)
-    plan, page = Planner([[1, 2, 3, 7]], [[4, 5, 6, 7]], 16).plan(route, 0, 16), 4 * 2 * 32 * 2
+    (plan,), page = Planner([[1, 2, 3, 7]], [[4, 5, 6, 7]], 16).plans([route], 0, 16), 4 * 2 * 32 * 2
     assert (plan.length.tolist(), plan.repeats) == ([3 * page, page], ())
-    falling = Planner([[7, 3, 2, 1]], [[7, 6, 5, 4]], 16).plan(route, 0, 16)
+    (falling,) = Planner([[7, 3, 2, 1]], [[7, 6, 5, 4]], 16).plans([route], 0, 16)
     assert falling.length.tolist() == [3 * page, page]
 
 
@@ -148,8 +147,8 @@ def test_a_state_moves_from_the_block_of_the_last_token_and_only_at_the_end():
     source, target = (Rank(Shape(), 0, group=CacheGroup(size, recurrent=True)) for size in (4, 4096))
     (route,) = find_routes([source.layout], target.layout)
     planner, page = Planner([[NULL_BLOCK, 3, 1]], [[2]], 8), 4 * 2 * 32 * 2
-    assert len(planner.plan(route, 0, 7)) == 0
-    plan = planner.plan(route, 7, 8).shifted(-route.source_address, -route.target_address)
+    assert planner.plans([route], 0, 7) == []
+    plan = planner.plans([route], 7, 8)[0].shifted(-route.source_address, -route.target_address)
     assert (plan.source.tolist(), plan.target.tolist(), plan.length.tolist()) == ([3 * page], [2 * page], [page])
 
 
@@ -160,7 +159,7 @@ def test_a_state_moves_from_the_block_of_the_last_token_and_only_at_the_end():
 def test_block_lists_are_never_cut_to_fit(source, target, message):
     (route,) = find_routes([Rank(Shape(), 0).layout], Rank(Shape(), 0).layout)
     with pytest.raises(ValueError, match=message):
-        Planner([source], [target], 8).plan(route, 0, 8)
+        Planner([source], [target], 8).plans([route], 0, 8)
 
 
 @pytest.mark.parametrize(

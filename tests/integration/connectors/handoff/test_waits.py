@@ -65,7 +65,7 @@ def test_failed_deadlines_end_the_engine(monkeypatch):
 def test_an_error_in_one_load_ends_only_that_request(monkeypatch):
     with RigEngine(config("producer")) as p, RigEngine(config("consumer")) as d:
         with monkeypatch.context() as patch:
-            patch.setattr(Planner, "plan", raising)
+            patch.setattr(Planner, "plans", raising)
             _, request = both_at_once(p, d, fresh(40))
             run(p, d)
         assert request.status == RequestStatus.FINISHED_ERROR and d.metric("failures_total", "internal") == 1
