@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vllm_ascend_kv.memory.layout import Layer, Layout
-from vllm_ascend_kv.memory.quantising import Quantiser, Scales
+from vllm_ascend_kv.memory.plan import Quantiser, Scales
 from vllm_ascend_kv.memory.routes import Quantisers
 
 if TYPE_CHECKING:

@@ -39,16 +39,27 @@ def joined(plans: Sequence[Plan]) -> list[Plan]:
     return [plan for plan in result if len(plan)]
 
 
+def unrolled(plan: Plan) -> Plan:
+    """The same runs in order, each an entry of its own."""
+    while plan.repeats:
+        plan = _without_outer_repeat(plan)
+    return plan
+
+
+def _without_outer_repeat(plan: Plan) -> Plan:
+    outer, steps = plan.repeats[0], np.arange(plan.repeats[0].count)
+    source = np.add.outer(plan.source, steps * outer.source_stride).ravel()
+    target = np.add.outer(plan.target, steps * outer.target_stride).ravel()
+    return Plan(source, target, plan.length.repeat(outer.count), plan.repeats[1:], plan.quantiser)
+
+
 def split_entries(plan: Plan, limit: int | Int64Array) -> Plan:
     """The same bytes in order, in entries of at most `limit` bytes.
 
     For a plan without repeats, `limit` may be an array with a limit for each entry.
     """
     while plan.repeats and int(plan.length[0]) * plan.runs_per_entry > limit:
-        outer, steps = plan.repeats[0], np.arange(plan.repeats[0].count)
-        source = np.add.outer(plan.source, steps * outer.source_stride).ravel()
-        target = np.add.outer(plan.target, steps * outer.target_stride).ravel()
-        plan = Plan(source, target, plan.length.repeat(outer.count), plan.repeats[1:], plan.quantiser)
+        plan = _without_outer_repeat(plan)
     if (plan.length <= limit).all():
         return plan
     parts = -(-plan.length // limit)

@@ -1,6 +1,6 @@
 """A plan lists byte ranges to copy, called runs. The copier runs it within a process, a transport between two."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from vllm_ascend_kv.memory.quantising import Quantiser
+    import torch
 
 Int64Array = NDArray[np.int64]
 
@@ -48,6 +48,24 @@ class Repeat(NamedTuple):
     target_stride: int
 
 
+# Returns what to multiply by and what to add, for each of a rank's channels or for all at once. The arithmetic is done
+# in their dtype. It is called for every chunk, since a weight update can replace them.
+Scales = Callable[[], tuple["torch.Tensor", "torch.Tensor"]]
+
+
+@dataclass(frozen=True)
+class Quantiser:
+    """How to quantise rows that each hold one token's `channels` of one tensor. `quantising.py` does it."""
+
+    scales: Scales
+    dtype: "torch.dtype"  # Of the rows.
+    channels: range
+
+    @property
+    def row_bytes(self) -> int:
+        return len(self.channels) * self.dtype.itemsize
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     """Entry i copies `length[i]` bytes from `source[i]` to `target[i]`, once for each index of `repeats`.
@@ -61,7 +79,7 @@ class Plan:
     target: Int64Array
     length: Int64Array
     repeats: tuple[Repeat, ...] = ()
-    quantiser: "Quantiser | None" = None
+    quantiser: Quantiser | None = None
 
     @classmethod
     def of(cls, source: Iterable[int], target: Iterable[int], length: Iterable[int]) -> "Plan":

@@ -1,33 +1,56 @@
 """Turns a prefill engine's KV into a quantised decode engine's int8, in that engine's staging slots."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
-# Returns what to multiply by and what to add, for each of a rank's channels or for all at once. The arithmetic is done
-# in their dtype. It is called for every chunk, since a weight update can replace them.
-Scales = Callable[[], tuple[torch.Tensor, torch.Tensor]]
+from vllm_ascend_kv.memory.plan import Plan, concatenated
 
 
-@dataclass(frozen=True)
-class Quantiser:
-    """Quantises rows that each hold one token's `channels` of one tensor. Any thread may use it."""
+class _Tensor(NamedTuple):
+    """The rows of one plan, and their scales as they are now."""
 
-    scales: Scales
-    dtype: torch.dtype  # Of the rows.
-    channels: range
+    nbytes: int
+    channels: int
+    factor: torch.Tensor
+    offset: torch.Tensor
 
-    @property
-    def row_bytes(self) -> int:
-        return len(self.channels) * self.dtype.itemsize
+    @classmethod
+    def of(cls, plan: Plan) -> "_Tensor":
+        assert plan.quantiser
+        channels = plan.quantiser.channels
+        factor, offset = (
+            values if values.numel() in (1, len(channels)) else values[channels.start : channels.stop]
+            for values in plan.quantiser.scales()
+        )
+        return cls(plan.nbytes, len(channels), factor, offset)
 
-    def in_place(self, packed: torch.Tensor) -> None:
-        """Replace the start of these bytes, which are whole rows, with their int8 values."""
-        factor, offset = (self._of_channels(values).to(packed.device) for values in self.scales())
-        rows = packed.view(self.dtype).view(-1, len(self.channels))
-        values = (rows * factor).add_(offset).round_().clamp_(-128, 127)
-        packed[: values.numel()].view(torch.int8).copy_(values.flatten())
+    def kind(self) -> Hashable:
+        """Tensors of one kind can be stacked."""
+        return self[:2], *((values.shape, values.dtype, values.device) for values in (self.factor, self.offset))
 
-    def _of_channels(self, values: torch.Tensor) -> torch.Tensor:
-        return values if len(values) == 1 else values[self.channels.start : self.channels.stop]
+
+def quantise(plans: Sequence[Plan], packed: torch.Tensor) -> Plan:
+    """Overwrite the start of the plans' `packed` source bytes with int8 values, and return the plan that places them.
+
+    The plans have quantisers of one dtype, and equal repeats. Neighbours of one length share their kernel launches.
+    The values are written in the order of their targets, so that an NZ block is one run and not a thousand tiles.
+    """
+    plan = concatenated(plans)
+    assert plan.quantiser
+    dtype, plan, counts = plan.quantiser.dtype, plan.quantised(), [repeat.count for repeat in plan.repeats]
+    order = sorted(range(len(counts)), key=lambda axis: -plan.repeats[axis].target_stride)
+    rows, results, first = packed.view(dtype), packed.view(torch.int8), 0
+    for _, group in groupby(map(_Tensor.of, plans), _Tensor.kind):
+        sizes, channels, factors, offsets = zip(*group, strict=True)
+        factor, offset = (torch.stack(each).to(packed.device).unsqueeze(1) for each in (factors, offsets))
+        stop = first + sum(sizes) // dtype.itemsize
+        values = (rows[first:stop].view(len(sizes), -1, channels[0]) * factor).add_(offset).round_().clamp_(-128, 127)
+        values = values.view(-1, *counts, int(plan.length[0])).permute(0, *(1 + axis for axis in order), -1)
+        results[first:stop].view(values.shape).copy_(values)
+        first = stop
+    in_order = replace(plan, repeats=tuple(plan.repeats[axis] for axis in order))
+    return in_order.unpacking(packed.data_ptr()).collapsed()

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from vllm_ascend_kv.memory.layout import CacheGroup, Layer, Layout, TensorView, TokenShard, Unsupported, views_like
-from vllm_ascend_kv.memory.plan import Repeat
-from vllm_ascend_kv.memory.quantising import Quantiser
+from vllm_ascend_kv.memory.plan import Quantiser, Repeat
 
 # By layer name and the tensor's position. Each covers all the channels of the rank.
 Quantisers = Mapping[tuple[str, int], Quantiser]

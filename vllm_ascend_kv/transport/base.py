@@ -54,6 +54,7 @@ class Link(ABC):
 
     window = 4  # Transfers that may be under way at once.
     join_bytes = 0  # A transfer of no more than this also takes the next read's batch.
+    few_runs = 0  # So many short runs cost less to read one by one than to stage.
     wakes = True  # Whether the link calls `Transport.connect`'s `wake` when a transfer ends. If not, it is polled.
 
     def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:

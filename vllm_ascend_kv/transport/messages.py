@@ -1,7 +1,8 @@
 """The staging protocol's messages, between a `PeerReader` and the `StagingServer` of the worker that it reads.
 
 The reader repeats each message until it is answered. docs/transports.md shows the exchange. Tags and fields travel on
-the wire, so they must not change; that is why two tags differ from their classes' names.
+the wire, so they must not change; that is why two tags differ from their classes' names. A new field goes last and has
+a default, and an earlier release ignores it.
 """
 
 from math import prod
@@ -33,6 +34,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     slot_bytes: Annotated[int, msgspec.Meta(ge=4096, le=1 << 40)]
     details: Annotated[bytes, msgspec.Meta(max_length=1 << 16)] = b""
     link_mode: Text = ""  # A `hixl.LinkMode`. Empty without HIXL, and from a release that does not send it.
+    slots_per_chunk: Count = 1  # The most that one `Fetch` may ask for.
 
     def __post_init__(self) -> None:
         split_address(self.address)
@@ -49,18 +51,22 @@ class ProbeReply(Message, frozen=True, tag="Welcome"):
 
 
 class Fetch(Message, frozen=True):
-    """Asks the server to pack these runs of its cache into a slot. Repeating it renews the slot's lease."""
+    """Asks the server to pack these runs of its cache into consecutive slots. Repeating it renews their lease.
+
+    If they need several slots, `first_entries` says how many entries to pack when only one slot can be had.
+    """
 
     chunk: Number
     sources: _Column
     lengths: _Column
     repeats: Annotated[tuple[tuple[Count, _Stride], ...], msgspec.Meta(max_length=4)]
     verify: bool
+    first_entries: Number = 0
 
     @classmethod
-    def of(cls, chunk: int, plan: Plan, verify: bool) -> "Fetch":
+    def of(cls, chunk: int, plan: Plan, verify: bool, first_entries: int = 0) -> "Fetch":
         repeats = tuple((int(repeat.count), int(repeat.source_stride)) for repeat in plan.repeats)
-        return cls(chunk, plan.source.tobytes(), plan.length.tobytes(), repeats, verify)
+        return cls(chunk, plan.source.tobytes(), plan.length.tobytes(), repeats, verify, first_entries)
 
     def plan(self, limit: int) -> Plan:
         """The runs, as both source and target. Raises ValueError unless they are well formed and fit `limit` bytes."""
@@ -71,7 +77,7 @@ class Fetch(Message, frozen=True):
         if shortest < 1 or (self.repeats and shortest != longest):
             raise ValueError(f"lengths from {shortest} to {longest} are not valid")
         if longest > limit or int(length.sum()) * prod(count for count, _ in self.repeats) > limit:
-            raise ValueError(f"the runs do not fit a slot of {limit} bytes")
+            raise ValueError(f"the runs do not fit a chunk of {limit} bytes")
         if len(source) * prod(count for count, _ in self.repeats) > max(MAX_CHUNK_RUNS, limit // SHORTEST_TILE_BYTES):
             raise ValueError("the runs are too many for one chunk")
         return Plan(source, source, length, tuple(Repeat(count, stride, stride) for count, stride in self.repeats))
@@ -84,12 +90,13 @@ class Queued(Message, frozen=True):
 
 
 class Packed(Message, frozen=True):
-    """Answers a `Fetch`: the chunk lies in the server's slot at `address`, for as long as the lease is renewed."""
+    """Answers a `Fetch`: the chunk lies in the server's slots at `address`, for as long as the lease is renewed."""
 
     chunk: Number
     lease: Number  # Never used twice, and never 0.
     address: Address
     checksum: int | None
+    is_partial: bool = False  # Only the `first_entries` were packed.
 
 
 class Refused(Message, frozen=True):
@@ -100,7 +107,7 @@ class Refused(Message, frozen=True):
 
 
 class Free(Message, frozen=True):
-    """Gives a slot back. `lease` is the one under which the reader read it, or 0 if the reader has given up."""
+    """Gives a chunk's slots back. `lease` is the one under which they were read, or 0 if the reader has given up."""
 
     chunk: Number
     lease: Number

@@ -15,9 +15,10 @@ from vllm_ascend_kv.memory.plan import Plan, Region
 from vllm_ascend_kv.options.connectors import HandoffOptions
 from vllm_ascend_kv.transport.base import ReadError, Transport, WorkerResources
 from vllm_ascend_kv.transport.messages import Endpoint, Fetch, Free, Probe, ProbeReply, ReaderMessage, ServerMessage
-from vllm_ascend_kv.transport.reader import PeerReader, PendingRead
+from vllm_ascend_kv.transport.reader import PeerReader
+from vllm_ascend_kv.transport.reads import PendingRead
 from vllm_ascend_kv.transport.server import StagingServer
-from vllm_ascend_kv.transport.staging import Staging
+from vllm_ascend_kv.transport.staging import SLOTS_PER_CHUNK, Staging
 
 __all__ = ["Endpoint", "Mover", "PendingRead", "ReadError"]
 
@@ -63,6 +64,7 @@ class Mover:
             self._staging.slot_bytes,
             self._transport.details,
             self._transport.link_mode,
+            SLOTS_PER_CHUNK,
         )
         self._server = StagingServer(self._staging, options.lease_seconds, self._channel.send)
         self._readers: dict[Peer, PeerReader] = {}
@@ -87,8 +89,8 @@ class Mover:
             if read.error is not None:
                 threading.Thread(target=read.report, name="kv-refusal", daemon=True).start()
                 return read
-            reader = read.reader = self._readers.get(peer.control) or self._start_reader(peer)
-            reader.post(partial(reader.add, read))
+            reader = self._readers.get(peer.control) or self._start_reader(peer)
+            reader.submit(read)
         return read
 
     @property

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from vllm_ascend_kv.control.channel import Peer
-from vllm_ascend_kv.memory.plan import Plan
+from vllm_ascend_kv.memory.plan import Plan, Region
 from vllm_ascend_kv.transport.messages import Fetch, Free, Freed, Packed, Queued, Refused, ServerMessage
-from vllm_ascend_kv.transport.staging import Staging
+from vllm_ascend_kv.transport.staging import SLOTS_PER_CHUNK, Staging
 
 logger = logging.getLogger("vllm.ascend_kv")
 
@@ -26,14 +26,16 @@ class _QueuedChunk:
     """A checked `Fetch` that has no slot yet."""
 
     plan: Plan
+    first_part: Plan  # What is packed if only one slot can be had.
     verify: bool
     expiry: float
 
 
 @dataclass(slots=True)
 class _PackedChunk:
-    """A chunk that lies in a slot, with the answer to repeat to its reader."""
+    """A chunk that lies in `slots`, with the answer to repeat to its reader."""
 
+    slots: Region
     packed: Packed
     expiry: float
 
@@ -80,15 +82,22 @@ class StagingServer:
             self._send(peer, Queued(fetch.chunk))
         else:
             try:
-                plan = fetch.plan(self._staging.slot_bytes)
-                self._staging.check_sources(plan)
+                waiting = self._checked(fetch, expiry)
             except ValueError as error:
                 return self._send(peer, Refused(fetch.chunk, str(error)[:256]))
-            waiting = _QueuedChunk(plan, fetch.verify, expiry)
             if not self._pack(key, waiting):
                 if self._has_room(peer):
                     self._waiting[key] = waiting
                 self._send(peer, Queued(fetch.chunk))
+
+    def _checked(self, fetch: Fetch, expiry: float) -> _QueuedChunk:
+        slot_bytes = self._staging.slot_bytes
+        plan = fetch.plan(SLOTS_PER_CHUNK * slot_bytes)
+        first_part = plan[: fetch.first_entries] if 0 < fetch.first_entries < len(plan) else plan
+        if first_part.nbytes > slot_bytes:
+            raise ValueError(f"the first runs do not fit a slot of {slot_bytes} bytes")
+        self._staging.check_sources([plan])
+        return _QueuedChunk(plan, first_part, fetch.verify, expiry)
 
     def free(self, peer: Peer, free: Free) -> None:
         key = peer, free.chunk
@@ -113,7 +122,7 @@ class StagingServer:
     def _end(self, key: _ChunkKey, lease: int) -> None:
         self._waiting.pop(key, None)
         if held := self._held.pop(key, None):
-            self._staging.outgoing.give_back(key[0], held.packed.address)
+            self._staging.outgoing.give_back(key[0], held.slots)
         self._ended[key] = lease
         if len(self._ended) > MAX_REMEMBERED_CHUNKS:
             self._ended.popitem(last=False)
@@ -126,18 +135,21 @@ class StagingServer:
     def _pack(self, key: _ChunkKey, waiting: _QueuedChunk) -> bool:
         """Pack the chunk and answer `Packed` or `Refused`. False, with no answer, if its peer can get no slot."""
         peer, chunk = key
-        slots, copier = self._staging.outgoing, self._staging.copier
-        if (address := slots.take(peer)) is None:
+        outgoing, copier = self._staging.outgoing, self._staging.copier
+        for plan in (waiting.plan, waiting.first_part):
+            if slots := outgoing.take(peer, plan.nbytes):
+                break
+        else:
             return False
         try:
-            copier.copy([waiting.plan.packing(address)])
-            checksum = copier.checksum([waiting.plan]) if waiting.verify else None
+            copier.copy([plan.packing(slots.start)])
+            checksum = copier.checksum([plan]) if waiting.verify else None
         except Exception as error:
             logger.warning("Could not pack KV for %s: %s", peer.address, error)
-            slots.give_back(peer, address)
+            outgoing.give_back(peer, slots)
             self._send(peer, Refused(chunk, str(error)[:256]))
         else:
-            packed = Packed(chunk, next(self._leases), address, checksum)
-            self._held[key] = _PackedChunk(packed, self._clock() + self._lease_seconds)
+            packed = Packed(chunk, next(self._leases), slots.start, checksum, is_partial=plan is not waiting.plan)
+            self._held[key] = _PackedChunk(slots, packed, self._clock() + self._lease_seconds)
             self._send(peer, packed)
         return True

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.store.old_mooncake import not_on_old_mooncake
 from tests.support.transport.movers import CACHE, PATIENCE, SETUPS, PeerProcess, Side, device_for, eventually, shuffled
-from vllm_ascend_kv.transport.staging import SLOTS_PER_PEER
+from vllm_ascend_kv.transport.staging import RESERVED_SLOTS, SLOTS
 
 MIB = 1 << 20
 HALF = CACHE // 2
@@ -39,7 +39,7 @@ def test_a_frozen_peer_holds_up_nobody_and_writes_nothing_late(setup, side):
         reads = start_long_reads(side, peer)
         peer.freeze()
         assert side.read(healthy, PROBE).result(PATIENCE) is None
-        assert side.slots_in_use() <= SLOTS_PER_PEER
+        assert side.slots_in_use() <= SLOTS - RESERVED_SLOTS
 
         assert {read.result(PATIENCE).cause for read in reads} <= {"transport", "peer_silent"}
         side.buffer.tensor[:HALF] = 0

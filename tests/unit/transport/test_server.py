@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import msgspec
 import numpy as np
 import pytest
+import xxhash
 
 from vllm_ascend_kv.control.channel import Codec, Peer
+from vllm_ascend_kv.control.messages import Message
 from vllm_ascend_kv.control.trust import Trust
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.plan import Plan, Repeat
@@ -24,9 +26,10 @@ from vllm_ascend_kv.transport.messages import (
     Refused,
     ServerMessage,
 )
-from vllm_ascend_kv.transport.staging import SLOTS, SLOTS_PER_PEER, Staging
+from vllm_ascend_kv.transport.staging import RESERVED_SLOTS, SLOTS, SLOTS_PER_CHUNK, Staging
 
 CACHE, LEASE = 1 << 20, 10
+SLOT, SHARE = (1 << 20) // SLOTS, SLOTS - RESERVED_SLOTS
 PEERS = [Peer("127.0.0.1:1", str(boot)) for boot in range(100)]
 
 
@@ -49,6 +52,17 @@ class Rig:
 
     def fetch(self, chunk, peer=PEERS[0]):
         return self.tell(Fetch.of(chunk, Plan.of([self.start + chunk], [0], [100]), False), peer)
+
+    def fetch_slots(self, chunk, slots, first_entries=1, peer=PEERS[0]):
+        """An entry for each slot, from the cache's end backwards."""
+        source = self.start + CACHE - SLOT * np.arange(1, slots + 1)
+        return self.tell(Fetch.of(chunk, Plan(source, source, np.full(slots, SLOT)), True, first_entries), peer)
+
+    def holds(self, packed, slots):
+        at = packed.address - self.staging.buffer.region.start
+        expected = self.cache.tensor.view(-1, SLOT).flip(0)[:slots].flatten()
+        has_checksum = packed.checksum == xxhash.xxh3_64_intdigest(expected.numpy())
+        return has_checksum and self.staging.buffer.tensor[at : at + slots * SLOT].equal(expected)
 
     def wait(self, seconds):
         self.now += seconds
@@ -103,16 +117,58 @@ def test_a_fetch_that_its_cancellation_overtook_takes_no_slot(rig):
 
 
 def test_a_chunk_beyond_the_peers_share_waits_its_turn(rig):
-    (first,), *_ = (rig.fetch(chunk) for chunk in range(SLOTS_PER_PEER + 1))
-    assert rig.fetch(SLOTS_PER_PEER) == [Queued(SLOTS_PER_PEER)]
+    (first,), *_ = (rig.fetch(chunk) for chunk in range(SHARE + 1))
+    assert rig.fetch(SHARE) == [Queued(SHARE)]
     _, packed = rig.tell(Free(0, first.lease))
-    assert isinstance(packed, Packed) and packed.chunk == SLOTS_PER_PEER
+    assert isinstance(packed, Packed) and packed.chunk == SHARE
+
+
+def test_a_chunk_takes_several_slots_or_else_one_for_its_first_entries(rig):
+    answers = [rig.fetch_slots(0, SLOTS_PER_CHUNK, peer=peer)[0] for peer in PEERS[:3]]
+    assert [packed.is_partial for packed in answers] == [False, False, True]
+    assert all(map(rig.holds, answers, (SLOTS_PER_CHUNK, SLOTS_PER_CHUNK, 1)))
+    assert rig.staging.outgoing.in_use == SHARE + 1
+    rig.tell(Free(0, answers[0].lease))
+    assert rig.fetch_slots(0, SLOTS_PER_CHUNK, peer=PEERS[2]) == answers[2:]
+    rig.wait(LEASE + 1)
+    assert rig.staging.outgoing.in_use == 0
+
+
+@pytest.mark.parametrize(("slots", "first_entries"), [(SLOTS_PER_CHUNK + 1, 1), (3, 2), (2, 0), (2, 1 << 62)])
+def test_a_chunk_that_could_wait_for_ever_is_refused(rig, slots, first_entries):
+    (answer,) = rig.fetch_slots(0, slots, first_entries)
+    assert isinstance(answer, Refused)
+
+
+def test_messages_keep_their_meaning_for_a_release_whose_chunks_are_one_slot(rig):
+    class OldFetch(Message, frozen=True, tag="Fetch"):
+        chunk: int
+        sources: bytes
+        lengths: bytes
+        repeats: tuple
+        verify: bool
+
+    class OldPacked(Message, frozen=True, tag="Packed"):
+        chunk: int
+        lease: int
+        address: int
+        checksum: int | None
+
+    def received_as(kind, message):
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=kind)
+
+    old_fetch = received_as(OldFetch, Fetch.of(1, Plan.of([rig.start + CACHE - SLOT], [0], [SLOT]), True, 1))
+    (packed,) = rig.tell(received_as(Fetch, old_fetch))
+    assert rig.holds(packed, 1)
+    assert received_as(Packed, received_as(OldPacked, packed)) == packed
+    old_endpoint = {"transport": "mooncake", "control": PEERS[0], "address": "127.0.0.1:2", "slot_bytes": SLOT}
+    assert received_as(Endpoint, old_endpoint).slots_per_chunk == 1
 
 
 def test_a_whole_instance_of_stalled_readers_leaves_room_for_another(rig):
     for peer in PEERS[:8]:
         for chunk in range(50):
-            rig.fetch(chunk, peer)
+            rig.fetch_slots(chunk, SLOTS_PER_CHUNK, peer=peer)
     assert isinstance(rig.fetch(0, PEERS[-1])[0], Packed)
     assert len(rig.server._waiting) == 8 * server.MAX_WAITING_CHUNKS_PER_PEER
     rig.wait(LEASE + 1)

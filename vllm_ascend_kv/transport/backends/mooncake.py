@@ -99,7 +99,7 @@ class _TcpLink(Link):
 
     def __init__(self, raw: "TransferEngine", name: str, readable: int, on_close: Callable[[int], None]) -> None:
         self._raw, self._name, self._on_close = raw, name, on_close
-        self.window = min(_setting("MC_TCP_LANES_PER_PEER", 4), 16)
+        self.window = self.few_runs = min(_setting("MC_TCP_LANES_PER_PEER", 4), 16)
         self._open_first_lane(readable)
         # Mooncake connects lanes one by one, and only while runs queue for them. The lanes that it has drain the
         # queue meanwhile, so the burst grows with the square of their number.
@@ -125,7 +125,7 @@ class _TcpLink(Link):
                 time.sleep(0.001)
 
     def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
-        shortest = self.DIRECT_BYTES if len(plan) > self.window else 0  # A few runs are not worth staging.
+        shortest = self.DIRECT_BYTES if len(plan) > self.few_runs else 0
         return plan.length >= shortest
 
     def batches(self, plan: Plan) -> Iterator[RunBatch]:
@@ -154,20 +154,22 @@ class _AscendLink(BlockingLink):
     # The link idles between two blocking calls, so each carries milliseconds of work, from several reads if need be.
     BATCH_BYTES = join_bytes = 128 << 20
     BATCH_RUNS = 4096
-    FEW_RUNS = 16  # A plan with no more runs than this is read directly, however short they are.
 
     def __init__(
         self, raw: "TransferEngine", name: str, device: Device, wake: Callable[[], None], mode: LinkMode, chip: Chip
     ) -> None:
         super().__init__(device, wake)
         self._raw, self._name = raw, name
-        # From these sizes on, a run moves faster than staging would move it. By HIXL's published speeds, each run costs
-        # about 1 us in hixl_cs, and in the other modes 23 us on an A2 and 3 to 5 us on an A3.
-        self._direct_bytes = 4 << 10 if mode is LinkMode.HIXL_CS else 256 << 10 if chip is Chip.A2 else 64 << 10
+        # By HIXL's published speeds, each run costs about 1 us in hixl_cs, and in the other modes 23 us on an A2 and 3
+        # to 5 us on an A3. That decides from which length staging gains nothing, and how many shorter runs move in the
+        # half millisecond that a chunk costs.
+        self._direct_bytes, self.few_runs = (
+            (4 << 10, 512) if mode is LinkMode.HIXL_CS else (256 << 10, 16) if chip is Chip.A2 else (64 << 10, 128)
+        )
 
     def reads_directly(self, plan: Plan) -> NDArray[np.bool_]:
-        shortest = self._direct_bytes if len(plan) > self.FEW_RUNS else 0
-        return plan.length >= shortest
+        is_long = plan.length >= self._direct_bytes
+        return is_long | (len(plan) - np.count_nonzero(is_long) <= self.few_runs)
 
     def batches(self, plan: Plan) -> Iterator[RunBatch]:
         return map(RunBatch.of, cut(plan, self.BATCH_BYTES, self.BATCH_RUNS))
