@@ -71,8 +71,11 @@ def split_entries(plan: Plan, limit: int | Int64Array) -> Plan:
 
 def cut(plan: Plan, max_bytes: int, max_entries: int) -> Iterator[Plan]:
     """Cut a plan that has no empty runs into consecutive pieces, each within both limits."""
+    if 0 < len(plan) <= max_entries and plan.nbytes <= max_bytes:
+        yield plan
+        return
     plan = split_entries(plan, max_bytes)
-    ends = np.cumsum(plan.length) * plan.runs_per_entry
+    ends = plan.length.cumsum() * plan.runs_per_entry
     first = taken = 0
     while first < len(plan):
         stop = min(int(ends.searchsorted(taken + max_bytes, "right")), first + max_entries)

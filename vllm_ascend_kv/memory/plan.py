@@ -93,11 +93,13 @@ class Plan:
 
     @property
     def runs_per_entry(self) -> int:
-        return prod(repeat.count for repeat in self.repeats)
+        return prod([repeat.count for repeat in self.repeats])
 
     @property
     def nbytes(self) -> int:
-        return int(self.length.sum()) * self.runs_per_entry
+        if self.repeats and len(self):
+            return len(self) * int(self.length[0]) * self.runs_per_entry
+        return int(self.length.sum())
 
     def shifted(self, source_by: int, target_by: int) -> "Plan":
         return Plan(self.source + source_by, self.target + target_by, self.length, self.repeats, self.quantiser)
@@ -129,19 +131,23 @@ class Plan:
         """Join consecutive entries that are neighbours on both sides."""
         if self.repeats or self.quantiser or len(self) < 2:
             return self
-        apart = (np.diff(self.source) != self.length[:-1]) | (np.diff(self.target) != self.length[:-1])
+        source, target, length = self.source, self.target, self.length[:-1]
+        apart = (source[1:] != source[:-1] + length) | (target[1:] != target[:-1] + length)
+        if apart.all():
+            return self
         firsts = np.flatnonzero(np.concatenate(([True], apart)))
         return Plan(self.source[firsts], self.target[firsts], np.add.reduceat(self.length, firsts))
 
     def packing(self, address: int) -> "Plan":
         """The plan that gathers this one's source bytes, in order and without gaps, at `address`."""
-        sizes = self.length * self.runs_per_entry
-        stride = int(self.length[0]) if len(self) else 0
-        repeats = []
+        if not (self.repeats and self.nbytes):
+            return Plan(self.source, self.length.cumsum() - self.length + address, self.length, self.repeats)
+        stride, repeats = int(self.length[0]), []
         for repeat in self.repeats[::-1]:
             repeats.append(Repeat(repeat.count, repeat.source_stride, stride))
             stride *= repeat.count
-        return Plan(self.source, address + np.cumsum(sizes) - sizes, self.length, tuple(repeats[::-1]))
+        target = np.arange(address, address + len(self) * stride, stride)
+        return Plan(self.source, target, self.length, tuple(repeats[::-1]))
 
     def unpacking(self, address: int) -> "Plan":
         """The plan that scatters what `packing` gathered from `address` to this one's targets."""
@@ -150,6 +156,8 @@ class Plan:
 
 def concatenated(plans: Sequence[Plan]) -> Plan:
     """The entries of one or more plans, in order. Only addresses may differ and, without repeats, lengths."""
+    if len(plans) == 1:
+        return plans[0]
     source = np.concatenate([plan.source for plan in plans], dtype=np.int64)
     target = np.concatenate([plan.target for plan in plans], dtype=np.int64)
     length = np.concatenate([plan.length for plan in plans], dtype=np.int64)

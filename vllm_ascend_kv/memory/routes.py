@@ -264,16 +264,28 @@ def _geometry(source: _Part, target: _Part, heads: int, is_quantised: bool) -> G
 
 
 def _append(routes: list[Route], route: Route) -> None:
-    """Add a route, or extend the last one if their tensors are adjacent on both sides, as K and V may be."""
-    last = routes[-1] if routes else None
-    if (
-        last is not None
-        and (last.rank, last.source_layer, last.target_layer) == (route.rank, route.source_layer, route.target_layer)
-        and not route.geometry.repeats
-        and last.geometry._replace(length=0) == route.geometry._replace(length=0)
-        and route.source_address - last.source_address == last.geometry.length
-        and route.target_address - last.target_address == last.geometry.length
-    ):
-        routes[-1] = replace(last, geometry=last.geometry._replace(length=last.geometry.length + route.geometry.length))
+    """Add a route, or make it a part of the last one."""
+    if routes and (geometry := _joint_geometry(routes[-1], route)):
+        routes[-1] = replace(routes[-1], geometry=geometry)
     else:
         routes.append(route)
+
+
+def _joint_geometry(first: Route, second: Route) -> Geometry | None:
+    """One that covers both routes, if their tensors share their pages on both sides, as K and V may."""
+    geometry = first.geometry
+    places = {(route.rank, route.source_layer, route.target_layer) for route in (first, second)}
+    if len(places) > 1 or first.quantiser or second.quantiser:
+        return None
+    step = Repeat(2, second.source_address - first.source_address, second.target_address - first.target_address)
+    if not geometry.repeats:
+        is_adjacent = step.source_stride == step.target_stride == geometry.length
+        if is_adjacent and geometry._replace(length=second.geometry.length) == second.geometry:
+            return geometry._replace(length=geometry.length + second.geometry.length)
+    elif (
+        geometry == second.geometry
+        and 0 < step.source_stride < geometry.source.kernel_stride
+        and 0 < step.target_stride < geometry.target.kernel_stride
+    ):
+        return geometry._replace(repeats=(step, *geometry.repeats))
+    return None

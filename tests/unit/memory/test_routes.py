@@ -137,6 +137,14 @@ def test_equal_pages_move_as_one_run_for_each_stretch_of_blocks():
     assert falling.length.tolist() == [3 * page, page]
 
 
+def test_k_and_v_of_one_page_are_one_run_at_a_source_of_higher_tp():
+    sources, target = [Rank(Shape(tp=2), rank, num_blocks=8) for rank in range(2)], Rank(Shape(), 0, num_blocks=8)
+    routes = find_routes([source.layout for source in sources], target.layout)
+    assert [route.rank for route in routes] == [0, 1]
+    (plan,) = Planner([[5, 3]], [[1, 2]], 8).plans(routes[:1], 0, 8)
+    assert plan.packing(0).collapsed().length.tolist() == [plan.nbytes // 2] * 2
+
+
 def test_readers_of_a_shared_head_spread_over_its_holders():
     sources = [Rank(Shape(tp=4), rank, all_heads=1).layout for rank in range(4)]
     target = Rank(Shape(), 0, all_heads=1).layout
