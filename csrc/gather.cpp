@@ -43,7 +43,7 @@ int64_t longest_row(const Entries& entries, const Repeats& repeats) {
   for (const Entry& entry : entries) {
     const Run& run = entry.first;
     for (const int64_t bytes : {run.length, run.source - first.source, run.target - first.target})
-      row = std::gcd(row, bytes);
+      if (row == 0 || bytes % row) row = std::gcd(row, bytes);  // Most are multiples, and a division is quicker.
   }
   for (const Repeat& repeat : repeats)
     if (repeat.count > 1) row = std::gcd(row, std::gcd(repeat.source_stride, repeat.target_stride));
@@ -112,7 +112,11 @@ std::vector<int64_t> expand(const RowPattern& pattern) {
   if (pattern.size() < kPatternHeader || pattern.size() % 2) throw std::invalid_argument("not a pattern of rows");
   Repeats repeats;
   for (size_t i = 0; i < kMaxRepeats; ++i) repeats[i] = {pattern[2 * i], pattern[2 * i + 1], 0};
+  int64_t count = 0;
+  for (size_t i = kPatternHeader; i < pattern.size(); i += 2) count += pattern[i + 1];
+  for (const Repeat& repeat : repeats) count *= repeat.count;
   std::vector<int64_t> rows;
+  rows.reserve(static_cast<size_t>(count));
   for (size_t i = kPatternHeader; i < pattern.size(); i += 2)
     for_each_run({pattern[i], 0, pattern[i + 1]}, repeats, [&](const Run& run) {
       for (int64_t row = 0; row < run.length; ++row) rows.push_back(run.source + row);

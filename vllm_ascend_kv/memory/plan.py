@@ -53,7 +53,7 @@ class Repeat(NamedTuple):
 Scales = Callable[[], tuple["torch.Tensor", "torch.Tensor"]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quantiser:
     """How to quantise rows that each hold one token's `channels` of one tensor. `quantising.py` does it."""
 

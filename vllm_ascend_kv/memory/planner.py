@@ -2,12 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from vllm_ascend_kv.memory.layout import NULL_BLOCK
 from vllm_ascend_kv.memory.plan import Int64Array, Plan, concatenated
 from vllm_ascend_kv.memory.routes import CacheSide, Geometry, Route
+
+
+class _Places(NamedTuple):
+    """Where pieces lie in one side's cache: for each, its kernel block and its number within that."""
+
+    kernel_blocks: Int64Array
+    pieces: Int64Array
+
+    @classmethod
+    def of(cls, side: CacheSide, blocks: Int64Array, tokens: Int64Array, piece_tokens: int) -> "_Places":
+        slots = side.shard.positions(blocks * side.block_size + tokens % side.block_size)
+        kernel_blocks, rows = np.divmod(slots, side.kernel_tokens)
+        return cls(kernel_blocks, rows // piece_tokens)
+
+    def offsets(self, side: CacheSide) -> Int64Array:
+        return self.kernel_blocks * side.kernel_stride + self.pieces * side.piece_stride
 
 
 class Planner:
@@ -17,6 +34,7 @@ class Planner:
         self._source = [np.asarray(table, np.int64) for table in source]
         self._target = [np.asarray(table, np.int64) for table in target]
         self._tokens = tokens
+        self._places: dict[tuple[Geometry, int, int], tuple[_Places, _Places]] = {}
         self._relative_plans: dict[tuple[int, int], dict[Geometry, Plan]] = defaultdict(dict)
 
     def plans(self, routes: Iterable[Route], start: int, stop: int) -> list[Plan]:
@@ -36,6 +54,16 @@ class Planner:
         return [_placed(*zip(*members, strict=True)) for members in alike.values()]
 
     def _relative_plan(self, geometry: Geometry, start: int, stop: int) -> Plan:
+        # A layer's tensors mostly differ only in their bytes, and so have their pieces in the same places.
+        source, target = geometry.source, geometry.target
+        key = geometry._replace(source=_in_tokens(source), target=_in_tokens(target), length=0, repeats=()), start, stop
+        if (places := self._places.get(key)) is None:
+            places = self._places[key] = self._find_places(*key)
+        length = np.full(len(places[0].kernel_blocks), geometry.length, np.int64)
+        return Plan(places[0].offsets(source), places[1].offsets(target), length, geometry.repeats).merged()
+
+    def _find_places(self, geometry: Geometry, start: int, stop: int) -> tuple[_Places, _Places]:
+        """In the source and in the target."""
         tokens = self._first_tokens(geometry, start, stop)
         source_blocks = _blocks(self._source, geometry.source, tokens)
         target_blocks = _blocks(self._target, geometry.target, tokens)
@@ -46,12 +74,10 @@ class Planner:
             wanted = wanted[~is_missing]
         # vLLM frees blocks last first, so neighbours often come back in falling order. Sorted, they merge.
         wanted = wanted[target_blocks[wanted].argsort(kind="stable")]
-        return Plan(
-            _offsets(geometry.source, source_blocks[wanted], tokens[wanted], geometry.piece_tokens),
-            _offsets(geometry.target, target_blocks[wanted], tokens[wanted], geometry.piece_tokens),
-            np.full(len(wanted), geometry.length, np.int64),
-            geometry.repeats,
-        ).merged()
+        return (
+            _Places.of(geometry.source, source_blocks[wanted], tokens[wanted], geometry.piece_tokens),
+            _Places.of(geometry.target, target_blocks[wanted], tokens[wanted], geometry.piece_tokens),
+        )
 
     def _first_tokens(self, geometry: Geometry, start: int, stop: int) -> Int64Array:
         """The first token of each piece that both ranks hold. For a state, the last token that it has seen."""
@@ -65,10 +91,13 @@ class Planner:
 
 def _placed(routes: Sequence[Route], relative_plans: Sequence[Plan]) -> Plan:
     """One plan of all the entries, each moved to its route's tensors."""
-    plan, entries = concatenated(relative_plans), [len(each.source) for each in relative_plans]
-    source = plan.source + np.array([route.source_address for route in routes]).repeat(entries)
-    target = plan.target + np.array([route.target_address for route in routes]).repeat(entries)
-    return Plan(source, target, plan.length, plan.repeats, routes[0].quantiser)
+    plan, by = (
+        concatenated(relative_plans),
+        np.array([(route.source_address, route.target_address) for route in routes]),
+    )
+    if len(routes) > 1:
+        by = by.repeat([len(each.source) for each in relative_plans], axis=0)
+    return Plan(plan.source + by[:, 0], plan.target + by[:, 1], plan.length, plan.repeats, routes[0].quantiser)
 
 
 def _blocks(tables: list[Int64Array], side: CacheSide, tokens: Int64Array) -> Int64Array:
@@ -78,7 +107,5 @@ def _blocks(tables: list[Int64Array], side: CacheSide, tokens: Int64Array) -> In
     return tables[side.group][positions]
 
 
-def _offsets(side: CacheSide, blocks: Int64Array, tokens: Int64Array, piece_tokens: int) -> Int64Array:
-    slots = side.shard.positions(blocks * side.block_size + tokens % side.block_size)
-    kernel_blocks, rows = np.divmod(slots, side.kernel_tokens)
-    return kernel_blocks * side.kernel_stride + rows // piece_tokens * side.piece_stride
+def _in_tokens(side: CacheSide) -> CacheSide:
+    return side._replace(kernel_stride=0, piece_stride=0)

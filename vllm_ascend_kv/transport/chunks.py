@@ -106,16 +106,16 @@ class StagedReads:
         return bool(self._backlogs) and not self._holding
 
     def add(self, read: PendingRead, plans: Sequence[Plan], is_alone: bool) -> None:
-        """Raises ValueError if the plans cannot be cut to fit a slot."""
+        """Takes one or more plans without empty runs. Raises ValueError if they cannot be cut to fit a slot."""
         chunk_bytes = self._chunk_bytes(plans, is_alone)
         alike: dict[Hashable, list[_Piece]] = {}
         for plan in plans:
             for piece in self._cut(read, plan, chunk_bytes):
                 # Equally long pieces of different tensors are quantised together, so they become neighbours.
                 alike.setdefault((piece.shape, plan.quantiser and piece.nbytes), []).append(piece)
-        if pieces := deque(itertools.chain.from_iterable(alike.values())):
-            self._backlogs[read] = _Backlog(pieces, chunk_bytes)
-            read.unfinished += len(pieces)
+        pieces = deque(itertools.chain.from_iterable(alike.values()))
+        self._backlogs[read] = _Backlog(pieces, chunk_bytes)
+        read.unfinished += len(pieces)
 
     def _chunk_bytes(self, plans: Sequence[Plan], is_alone: bool) -> int:
         """An NPU copies a chunk in less time than it takes to launch the copies, so its chunks are large.
@@ -146,6 +146,8 @@ class StagedReads:
 
     def start_chunks(self) -> None:
         while self._backlogs and self._holding < CHUNKS_PER_PEER:
+            if self._holding and not self._staging.incoming.spare:
+                return
             pieces = self._next_pieces(next(iter(self._backlogs.values())).chunk_bytes)
             slots = self._take_slots(pieces)
             if slots is None and not self._holding:  # Otherwise it is better to wait for our own to come back.

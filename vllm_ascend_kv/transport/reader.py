@@ -99,7 +99,8 @@ class PeerReader:
             self._staging.check_sources([plan.quantised().reversed() for plan in plans])
             # Only staged chunks have checksums.
             direct, staged = ([], plans) if self._worker.options.verify else direct_and_staged(plans, connection.link)
-            connection.staged.add(read, staged, is_alone=len(self._reads) == 1)
+            if staged:
+                connection.staged.add(read, staged, is_alone=len(self._reads) == 1)
             connection.direct.add(read, direct)
         except (ValueError, TypeError) as error:
             self._fail(read, ReadError("bad_plan", str(error)))
