@@ -91,13 +91,14 @@ class Planner:
 
 def _placed(routes: Sequence[Route], relative_plans: Sequence[Plan]) -> Plan:
     """One plan of all the entries, each moved to its route's tensors."""
-    plan, by = (
-        concatenated(relative_plans),
-        np.array([(route.source_address, route.target_address) for route in routes]),
-    )
-    if len(routes) > 1:
-        by = by.repeat([len(each.source) for each in relative_plans], axis=0)
-    return Plan(plan.source + by[:, 0], plan.target + by[:, 1], plan.length, plan.repeats, routes[0].quantiser)
+    plan, first = concatenated(relative_plans), routes[0]
+    if len(routes) == 1:  # Then `plan` is the cached one, and not a copy.
+        source, target = plan.source + first.source_address, plan.target + first.target_address
+    else:
+        source, target, entries = plan.source, plan.target, [len(each.source) for each in relative_plans]
+        source += np.array([route.source_address for route in routes]).repeat(entries)
+        target += np.array([route.target_address for route in routes]).repeat(entries)
+    return Plan(source, target, plan.length, plan.repeats, first.quantiser)
 
 
 def _blocks(tables: list[Int64Array], side: CacheSide, tokens: Int64Array) -> Int64Array:

@@ -225,6 +225,15 @@ def test_tensors_of_one_chunk_keep_their_own_scales(settings):
     assert len(rig.fetches) == ("direct_bytes" not in settings)
 
 
+def test_equally_long_tensors_share_their_launches(monkeypatch):
+    rig, scales = Rig(direct_bytes=1), torch.tensor([[30.0], [1.0]], dtype=torch.bfloat16)
+    read = rig.read(*(rig.tensor(number, 2 + number % 2, *scales) for number in range(12)))
+    roundings, round_ = [], torch.Tensor.round_
+    monkeypatch.setattr(torch.Tensor, "round_", lambda values: roundings.append(len(values)) or round_(values))
+    rig.run(read)
+    assert roundings == [6, 6]
+
+
 def test_a_failed_read_is_not_quantised_into_the_cache():
     rig, scales = Rig(direct_bytes=1), torch.tensor([[30.0], [1.0]], dtype=torch.bfloat16)
     reads = [rig.read(rig.tensor(number, 2, *scales)) for number in range(3)]

@@ -2,13 +2,17 @@
 
 import logging
 import time
+from unittest.mock import patch
 
 import msgspec
+import numpy as np
 import pytest
 
 from tests.support.transport import llm_datadist, mooncake_ascend
 from tests.support.transport.movers import PAGE, PATIENCE, PeerProcess, Side, device_for, shuffled
+from vllm_ascend_kv.memory.plan import Plan, Repeat
 from vllm_ascend_kv.transport import hixl, mooncake_engine
+from vllm_ascend_kv.transport.messages import Fetch
 
 MOONCAKE, DATADIST = "mooncake/stand-in", "datadist/stand-in"
 HIXL_CS = {"ASCEND_LOCAL_COMM_RES": '{"version":"1.3"}'}
@@ -51,6 +55,20 @@ def test_a_peer_in_another_mode_is_refused_with_the_setting(setup):
         error = side.read(peer, PLANS).result(PATIENCE)
         assert error.cause == "incompatible"
         assert "hixl_cs on the peer and comm here. Set ASCEND_LOCAL_COMM_RES" in str(error)
+
+
+def test_a_convolution_states_few_short_runs_are_staged_only_if_the_link_needs_whole_pages(setup):
+    layers = np.arange(30) * PAGE
+    plans = [Plan(layers, layers[::-1].copy(), np.full(30, 1024), (Repeat(3, 4096, 8192), Repeat(3, 1024, 2048)))]
+    with (
+        device_for(setup, environment=HIXL_CS) as device,
+        Side(setup, device) as side,
+        PeerProcess(setup, environment=HIXL_CS) as peer,
+        patch.object(Fetch, "of", wraps=Fetch.of) as fetch,
+    ):
+        assert side.read(peer, plans).result(PATIENCE) is None
+        assert side.holds(peer, plans)
+        assert fetch.called == (setup == DATADIST)
 
 
 def test_a_peer_that_sends_no_mode_is_read(setup):
