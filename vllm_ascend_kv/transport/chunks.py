@@ -26,7 +26,7 @@ from vllm_ascend_kv.transport.messages import (
 from vllm_ascend_kv.transport.reads import PendingRead, Transfer
 from vllm_ascend_kv.transport.staging import SLOTS_PER_CHUNK, Staging
 
-CHUNKS_PER_PEER = 4  # That hold slots of ours.
+CHUNKS_PER_PEER = 4  # That have started and not landed.
 MIN_CHUNK_BYTES = 2 << 20
 
 _chunk_numbers = itertools.count()
@@ -52,9 +52,9 @@ class _Backlog(NamedTuple):
 class _Chunk:
     """Pieces that pass together through slots of ours, and if their sources are short through the peer's.
 
-    1. Fetching: it has its `slots`. `request` is a `Fetch`, repeated until step 4 so that the peer's lease lasts.
-    2. Packed: the peer has answered with `packed`, and `batches` wait for room on the link. If the peer had only one
-       slot for it, the pieces beyond that have gone back to their reads.
+    1. Fetching: `request` is a `Fetch`, repeated until step 4 so that the peer's lease lasts.
+    2. Packed: the peer has answered with `packed`. The chunk waits for `slots`, and then its `batches` wait for room on
+       the link. If either side has only one slot for it, the pieces beyond that go back to their reads.
     3. In transfer: the link reads the peer's slots into ours.
     4. Freeing: `request` is a `Free`. The chunk is unpacked into the cache, and `slots` are given back.
     5. Confirmed: `Freed` names the same lease, so the peer's slots held this chunk throughout. Any other lease fails
@@ -68,12 +68,25 @@ class _Chunk:
 
     number: int
     pieces: list[_Piece]
-    slots: Region | None
+    runs: Plan | None = None  # From the peer's cache to address 0, if the peer need not pack.
+    slots: Region | None = None
     request: Fetch | Free | None = None  # The latest message about this chunk, repeated until the next step.
     sent: float = 0.0
     packed: Packed | None = None
     batches: deque[RunBatch] = field(default_factory=deque)
     transfers: int = 0  # Into `slots`, that have started and not ended.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
+
+    @property
+    def has_landed(self) -> bool:
+        return isinstance(self.request, Free)
+
+    def packing(self) -> Plan:
+        """From the peer's cache to address 0, in runs as long as its source allows."""
+        return concatenated([piece.plan for piece in self.pieces]).packing(0).collapsed()
 
 
 class StagedReads:
@@ -98,12 +111,13 @@ class StagedReads:
         self._backlogs: dict[PendingRead, _Backlog] = {}  # In the order of their turns.
         self._chunks: dict[int, _Chunk] = {}
         self._holding = 0  # Chunks that have slots of ours, abandoned ones too.
-        self._packed: deque[_Chunk] = deque()  # Those with batches that have not started.
+        self._awaiting_slots: deque[_Chunk] = deque()
+        self._awaiting_link: deque[_Chunk] = deque()
 
     @property
     def waits_for_others(self) -> bool:
         """Whether nothing can start before another reader gives a slot back."""
-        return bool(self._backlogs) and not self._holding
+        return bool(self._awaiting_slots) and not self._holding
 
     def add(self, read: PendingRead, plans: Sequence[Plan], is_alone: bool) -> None:
         """Takes one or more plans without empty runs. Raises ValueError if they cannot be cut to fit a slot."""
@@ -123,7 +137,8 @@ class StagedReads:
         A CPU does the copying itself. There a lone read needs several, so that one is packed while another moves.
         """
         ours, theirs = self._staging.slot_bytes, self._peer.slot_bytes
-        if self._worker.device.kind == "npu":
+        # A checksum is of all that the peer has packed, so with `verify` we could not make do with one slot.
+        if self._worker.device.kind == "npu" and not self._worker.options.verify:
             return min(ours * SLOTS_PER_CHUNK, theirs * self._peer.slots_per_chunk)
         share = max(sum(plan.nbytes for plan in plans) // CHUNKS_PER_PEER, MIN_CHUNK_BYTES)
         return min(ours, theirs, share if is_alone else ours)
@@ -145,22 +160,19 @@ class StagedReads:
             self._abandon_if_unwanted(chunk)
 
     def start_chunks(self) -> None:
-        while self._backlogs and self._holding < CHUNKS_PER_PEER:
-            if self._holding and not self._staging.incoming.spare:
+        """Give slots to the chunks that wait for them, and fill new chunks."""
+        while True:
+            if self._awaiting_slots and self._take_slots(self._awaiting_slots[0]):
+                self._await_link(self._awaiting_slots.popleft())
+            elif self._backlogs and sum(not chunk.has_landed for chunk in self._chunks.values()) < CHUNKS_PER_PEER:
+                self._start(_Chunk(next(_chunk_numbers), self._next_pieces()))
+            else:
                 return
-            pieces = self._next_pieces(next(iter(self._backlogs.values())).chunk_bytes)
-            slots = self._take_slots(pieces)
-            if slots is None and not self._holding:  # Otherwise it is better to wait for our own to come back.
-                pieces = _fitting(pieces, self._staging.slot_bytes)
-                slots = self._take_slots(pieces)
-            if slots is None:
-                return
-            self._start(_Chunk(next(_chunk_numbers), pieces, slots))
 
-    def _next_pieces(self, room: int) -> list[_Piece]:
+    def _next_pieces(self) -> list[_Piece]:
         """What fits one chunk, from the front of each backlog in turn. The pieces stay where they are."""
         pieces: list[_Piece] = []
-        entries = runs = 0
+        room, entries, runs = next(iter(self._backlogs.values())).chunk_bytes, 0, 0
         for backlog in self._backlogs.values():
             before = len(pieces)
             for piece in backlog.pieces:
@@ -174,25 +186,21 @@ class StagedReads:
                 break
         return pieces
 
-    def _take_slots(self, pieces: list[_Piece]) -> Region | None:
-        return self._staging.incoming.take(self._peer.control, sum(piece.nbytes for piece in pieces))
-
     def _start(self, chunk: _Chunk) -> None:
-        assert chunk.slots
         self._chunks[chunk.number] = chunk
-        self._holding += 1
         for read, pieces in itertools.groupby(chunk.pieces, lambda piece: piece.read):
             backlog = self._backlogs.pop(read)
             for _ in pieces:
                 backlog.pieces.popleft()
             if backlog.pieces:
                 self._backlogs[read] = backlog
-        plan, verify = concatenated([piece.plan for piece in chunk.pieces]), self._worker.options.verify
-        packing = plan.packing(chunk.slots.start).collapsed()
-        if plan.repeats and not packing.repeats and not verify:  # Only the peer can take the checksum of its cache.
+        packing, verify = chunk.packing(), self._worker.options.verify
+        # Only the peer can take the checksum of its cache.
+        if chunk.pieces[0].plan.repeats and not packing.repeats and not verify:
             runs = packing.merged()
             if self._link.reads_directly(runs).all():
-                return self._await_link(chunk, self._link.batches(runs))
+                chunk.runs = runs
+                return self._awaiting_slots.append(chunk)
         first_entries = sum(len(piece.plan) for piece in _fitting(chunk.pieces, self._peer.slot_bytes))
         self._ask(chunk, Fetch.of(chunk.number, packing, verify, first_entries))
 
@@ -218,30 +226,51 @@ class StagedReads:
                 self._fail_reads(chunk, ReadError("expired", "the peer reclaimed its staging slot"))
 
     def _on_packed(self, chunk: _Chunk, packed: Packed) -> None:
-        assert chunk.slots
         chunk.packed = packed
+        self._awaiting_slots.append(chunk)
         if packed.is_partial:
-            pieces, chunk.pieces = chunk.pieces, _fitting(chunk.pieces, self._peer.slot_bytes)
-            for piece in reversed(pieces[len(chunk.pieces) :]):
-                if piece.read.error is None:
-                    backlog = self._backlogs.setdefault(piece.read, _Backlog(deque(), self._chunk_bytes((), False)))
-                    backlog.pieces.appendleft(piece)
-        nbytes = sum(piece.nbytes for piece in chunk.pieces)
-        self._await_link(chunk, iter([RunBatch([packed.address], [chunk.slots.start], [nbytes])]))
+            self._shorten(chunk, self._peer.slot_bytes)
+            self._abandon_if_unwanted(chunk)
+
+    def _shorten(self, chunk: _Chunk, nbytes: int) -> None:
+        """Give the pieces beyond so many bytes back to their reads."""
+        pieces, chunk.pieces = chunk.pieces, _fitting(chunk.pieces, nbytes)
+        for piece in reversed(pieces[len(chunk.pieces) :]):
+            if piece.read.error is None:
+                backlog = self._backlogs.setdefault(piece.read, _Backlog(deque(), self._chunk_bytes((), False)))
+                backlog.pieces.appendleft(piece)
+        if chunk.runs is not None:
+            chunk.runs = chunk.packing().merged()
+
+    def _take_slots(self, chunk: _Chunk) -> bool:
+        """A reader that holds slots waits for those to come back. One that holds none makes do with one."""
+        incoming, peer = self._staging.incoming, self._peer.control
+        chunk.slots = incoming.take(peer, chunk.nbytes)
+        if chunk.slots is None and not self._holding:
+            chunk.slots = incoming.take(peer, self._staging.slot_bytes)
+        self._holding += chunk.slots is not None
+        return chunk.slots is not None
+
+    def _await_link(self, chunk: _Chunk) -> None:
+        assert chunk.slots
+        if chunk.nbytes > chunk.slots.size:
+            self._shorten(chunk, chunk.slots.size)
+        if chunk.runs is not None:
+            chunk.batches.extend(self._link.batches(chunk.runs.shifted(0, chunk.slots.start)))
+        else:
+            assert chunk.packed
+            chunk.batches.append(RunBatch([chunk.packed.address], [chunk.slots.start], [chunk.nbytes]))
+        self._awaiting_link.append(chunk)
         self._abandon_if_unwanted(chunk)
 
-    def _await_link(self, chunk: _Chunk, batches: Iterator[RunBatch]) -> None:
-        chunk.batches.extend(batches)
-        self._packed.append(chunk)
-
     def next_transfer(self) -> Transfer | None:
-        if not self._packed:
+        if not self._awaiting_link:
             return None
-        chunk = self._packed[0]
+        chunk = self._awaiting_link[0]
         batch = chunk.batches.popleft()
         chunk.transfers += 1
         if not chunk.batches:
-            self._packed.popleft()
+            self._awaiting_link.popleft()
         return Transfer(batch, partial(self._transfer_ended, chunk))
 
     def _transfer_ended(self, chunk: _Chunk) -> None:
@@ -283,9 +312,10 @@ class StagedReads:
         del self._chunks[chunk.number]
         if chunk.request:
             self._send(Free(chunk.number, 0))
-        if chunk.batches:
-            chunk.batches.clear()
-            self._packed.remove(chunk)
+        chunk.batches.clear()
+        for queue in (self._awaiting_slots, self._awaiting_link):
+            if chunk in queue:
+                queue.remove(chunk)
         if not chunk.transfers:
             self._give_back(chunk)
 

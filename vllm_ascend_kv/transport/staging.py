@@ -34,7 +34,7 @@ class Slots:
         """Consecutive slots for so many bytes, if this peer may have them now."""
         count = -(-nbytes // self._slot_bytes)
         with self._lock:
-            may_take = count <= self.spare or (count == 1 and peer not in self._held)
+            may_take = SLOTS - self.in_use - count >= RESERVED_SLOTS or (count == 1 and peer not in self._held)
             first = self._is_taken.find(bytes(count))  # The lowest are used most, and likeliest in a CPU's cache.
             if not may_take or first < 0:
                 return None
@@ -53,11 +53,6 @@ class Slots:
     @property
     def in_use(self) -> int:
         return self._is_taken.count(True)
-
-    @property
-    def spare(self) -> int:
-        """The free slots beyond the reserved ones."""
-        return max(SLOTS - RESERVED_SLOTS - self.in_use, 0)
 
 
 class Staging:

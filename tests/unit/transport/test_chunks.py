@@ -13,7 +13,7 @@ from vllm_ascend_kv.memory.cutting import RunBatch
 from vllm_ascend_kv.memory.device import Device
 from vllm_ascend_kv.memory.plan import Plan, Quantiser, Repeat
 from vllm_ascend_kv.transport.base import ReadError
-from vllm_ascend_kv.transport.chunks import StagedReads
+from vllm_ascend_kv.transport.chunks import CHUNKS_PER_PEER, StagedReads
 from vllm_ascend_kv.transport.messages import Endpoint, Fetch
 from vllm_ascend_kv.transport.reads import PendingRead, direct_and_staged
 from vllm_ascend_kv.transport.server import StagingServer
@@ -89,6 +89,9 @@ class Rig:
                 self.server.fetch(D, request)
             else:
                 self.server.free(D, request)
+        self.staged.start_chunks()
+        if self.requests:
+            return self.start()
         self.transfers += iter(self.staged.next_transfer, None)
 
     def land(self):
@@ -141,8 +144,23 @@ def test_beside_a_stalled_peer_chunks_shrink_to_one_slot(side, verify):
     assert max(sizes) == SLOT and sum(sizes) == CHUNK + 4 * SLOT
     for each in held:
         slots.give_back(STALLED, each)
-    assert rig.run(rig.scattered(8 * CHUNK, CHUNK)) == [CHUNK]
+    assert rig.run(rig.scattered(8 * CHUNK, CHUNK)) == ([SLOT] * SLOTS_PER_CHUNK if verify else [CHUNK])
     assert rig.is_idle()
+
+
+def test_a_chunk_from_the_peers_cache_shrinks_too():
+    rig, scales = Rig(direct_bytes=1), torch.tensor([[30.0], [1.0]], dtype=torch.bfloat16)
+    stall(rig.d.incoming)
+    read = rig.read(*(rig.tensor(number, SLOT // BLOCK // 4, *scales) for number in range(7)))
+    assert sum(rig.run(read)) == 7 * SLOT // 2
+    assert not rig.fetches
+
+
+def test_a_peer_that_does_not_answer_holds_none_of_our_slots():
+    rig = Rig()
+    rig.scattered(0, 8 * CHUNK)
+    rig.staged.start_chunks()
+    assert len(rig.requests) == CHUNKS_PER_PEER and rig.d.incoming.in_use == 0
 
 
 def test_a_reader_without_any_slot_knows_that_only_others_can_help():
@@ -150,7 +168,7 @@ def test_a_reader_without_any_slot_knows_that_only_others_can_help():
     held = stall(rig.d.incoming) + [rig.d.incoming.take(peer, 1) for peer in range(RESERVED_SLOTS)]
     read = rig.scattered(0, SLOT)
     rig.start()
-    assert rig.staged.waits_for_others and not rig.fetches
+    assert rig.staged.waits_for_others and not rig.transfers
     rig.d.incoming.give_back(STALLED, held[0])
     rig.run(read)
     assert not rig.staged.waits_for_others
