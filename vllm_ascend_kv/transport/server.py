@@ -85,7 +85,7 @@ class StagingServer:
                 waiting = self._checked(fetch, expiry)
             except ValueError as error:
                 return self._send(peer, Refused(fetch.chunk, str(error)[:256]))
-            if not self._pack(key, waiting):
+            if any(other == peer for other, _ in self._waiting) or not self._pack(key, waiting):
                 if self._has_room(peer):
                     self._waiting[key] = waiting
                 self._send(peer, Queued(fetch.chunk))
@@ -128,18 +128,22 @@ class StagingServer:
             self._ended.popitem(last=False)
 
     def _pack_waiting(self) -> None:
+        """Each peer's chunks are packed in order, or its small ones could keep a large one waiting."""
+        blocked: set[Peer] = set()
         for key, waiting in list(self._waiting.items()):
-            if self._pack(key, waiting):
+            if key[0] not in blocked and self._pack(key, waiting):
                 del self._waiting[key]
+            else:
+                blocked.add(key[0])
 
     def _pack(self, key: _ChunkKey, waiting: _QueuedChunk) -> bool:
         """Pack the chunk and answer `Packed` or `Refused`. False, with no answer, if its peer can get no slot."""
         peer, chunk = key
         outgoing, copier = self._staging.outgoing, self._staging.copier
-        for plan in (waiting.plan, waiting.first_part):
-            if slots := outgoing.take(peer, plan.nbytes):
-                break
-        else:
+        plan, slots = waiting.plan, outgoing.take(peer, waiting.plan.nbytes)
+        if slots is None and not outgoing.is_held_by(peer):  # Otherwise it waits for its own slots to come back.
+            plan, slots = waiting.first_part, outgoing.take(peer, waiting.first_part.nbytes)
+        if slots is None:
             return False
         try:
             copier.copy([plan.packing(slots.start)])

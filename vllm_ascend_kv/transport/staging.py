@@ -50,6 +50,9 @@ class Slots:
             if not self._held[peer]:
                 del self._held[peer]
 
+    def is_held_by(self, peer: Hashable) -> bool:
+        return peer in self._held
+
     @property
     def in_use(self) -> int:
         return self._is_taken.count(True)

@@ -134,6 +134,13 @@ def test_a_chunk_takes_several_slots_or_else_one_for_its_first_entries(rig):
     assert rig.staging.outgoing.in_use == 0
 
 
+def test_a_reader_that_holds_slots_waits_for_a_whole_chunk_and_is_served_in_order(rig):
+    (small,), _ = rig.fetch(0), rig.fetch_slots(1, SLOTS_PER_CHUNK)
+    assert rig.fetch_slots(2, SLOTS_PER_CHUNK) + rig.fetch(3) == [Queued(2), Queued(3)]
+    _, packed = rig.tell(Free(0, small.lease))
+    assert (packed.chunk, packed.is_partial) == (2, False)
+
+
 @pytest.mark.parametrize(("slots", "first_entries"), [(SLOTS_PER_CHUNK + 1, 1), (3, 2), (2, 0), (2, 1 << 62)])
 def test_a_chunk_that_could_wait_for_ever_is_refused(rig, slots, first_entries):
     (answer,) = rig.fetch_slots(0, slots, first_entries)
