@@ -1,6 +1,6 @@
 """A plan lists byte ranges to copy, called runs. The copier runs it within a process, a transport between two."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from vllm_ascend_kv.memory.quantising import Quantiser
+    import torch
 
 Int64Array = NDArray[np.int64]
 
@@ -48,6 +48,24 @@ class Repeat(NamedTuple):
     target_stride: int
 
 
+# Returns what to multiply by and what to add, for each of a rank's channels or for all at once. The arithmetic is done
+# in their dtype. It is called for every chunk, since a weight update can replace them.
+Scales = Callable[[], tuple["torch.Tensor", "torch.Tensor"]]
+
+
+@dataclass(frozen=True, eq=False)
+class Quantiser:
+    """How to quantise rows that each hold one token's `channels` of one tensor. `quantising.py` does it."""
+
+    scales: Scales
+    dtype: "torch.dtype"  # Of the rows.
+    channels: range
+
+    @property
+    def row_bytes(self) -> int:
+        return len(self.channels) * self.dtype.itemsize
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     """Entry i copies `length[i]` bytes from `source[i]` to `target[i]`, once for each index of `repeats`.
@@ -61,7 +79,7 @@ class Plan:
     target: Int64Array
     length: Int64Array
     repeats: tuple[Repeat, ...] = ()
-    quantiser: "Quantiser | None" = None
+    quantiser: Quantiser | None = None
 
     @classmethod
     def of(cls, source: Iterable[int], target: Iterable[int], length: Iterable[int]) -> "Plan":
@@ -75,11 +93,13 @@ class Plan:
 
     @property
     def runs_per_entry(self) -> int:
-        return prod(repeat.count for repeat in self.repeats)
+        return prod([repeat.count for repeat in self.repeats])
 
     @property
     def nbytes(self) -> int:
-        return int(self.length.sum()) * self.runs_per_entry
+        if self.repeats and len(self):
+            return len(self) * int(self.length[0]) * self.runs_per_entry
+        return int(self.length.sum())
 
     def shifted(self, source_by: int, target_by: int) -> "Plan":
         return Plan(self.source + source_by, self.target + target_by, self.length, self.repeats, self.quantiser)
@@ -111,19 +131,23 @@ class Plan:
         """Join consecutive entries that are neighbours on both sides."""
         if self.repeats or self.quantiser or len(self) < 2:
             return self
-        apart = (np.diff(self.source) != self.length[:-1]) | (np.diff(self.target) != self.length[:-1])
+        source, target, length = self.source, self.target, self.length[:-1]
+        apart = (source[1:] != source[:-1] + length) | (target[1:] != target[:-1] + length)
+        if apart.all():
+            return self
         firsts = np.flatnonzero(np.concatenate(([True], apart)))
         return Plan(self.source[firsts], self.target[firsts], np.add.reduceat(self.length, firsts))
 
     def packing(self, address: int) -> "Plan":
         """The plan that gathers this one's source bytes, in order and without gaps, at `address`."""
-        sizes = self.length * self.runs_per_entry
-        stride = int(self.length[0]) if len(self) else 0
-        repeats = []
+        if not (self.repeats and self.nbytes):
+            return Plan(self.source, self.length.cumsum() - self.length + address, self.length, self.repeats)
+        stride, repeats = int(self.length[0]), []
         for repeat in self.repeats[::-1]:
             repeats.append(Repeat(repeat.count, repeat.source_stride, stride))
             stride *= repeat.count
-        return Plan(self.source, address + np.cumsum(sizes) - sizes, self.length, tuple(repeats[::-1]))
+        target = np.arange(address, address + len(self) * stride, stride)
+        return Plan(self.source, target, self.length, tuple(repeats[::-1]))
 
     def unpacking(self, address: int) -> "Plan":
         """The plan that scatters what `packing` gathered from `address` to this one's targets."""
@@ -132,6 +156,8 @@ class Plan:
 
 def concatenated(plans: Sequence[Plan]) -> Plan:
     """The entries of one or more plans, in order. Only addresses may differ and, without repeats, lengths."""
+    if len(plans) == 1:
+        return plans[0]
     source = np.concatenate([plan.source for plan in plans], dtype=np.int64)
     target = np.concatenate([plan.target for plan in plans], dtype=np.int64)
     length = np.concatenate([plan.length for plan in plans], dtype=np.int64)
