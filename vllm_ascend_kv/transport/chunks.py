@@ -111,6 +111,7 @@ class StagedReads:
         self._backlogs: dict[PendingRead, _Backlog] = {}  # In the order of their turns.
         self._chunks: dict[int, _Chunk] = {}
         self._holding = 0  # Chunks that have slots of ours, abandoned ones too.
+        self._is_short_of_slots = False  # Then the peer is asked to pack no more than one slot of ours can take.
         self._awaiting_slots: deque[_Chunk] = deque()
         self._awaiting_link: deque[_Chunk] = deque()
 
@@ -173,6 +174,9 @@ class StagedReads:
         """What fits one chunk, from the front of each backlog in turn. The pieces stay where they are."""
         pieces: list[_Piece] = []
         room, entries, runs = next(iter(self._backlogs.values())).chunk_bytes, 0, 0
+        self._is_short_of_slots &= self._staging.incoming.is_crowded_for(self._peer.control)
+        if self._is_short_of_slots:
+            room = self._staging.slot_bytes
         for backlog in self._backlogs.values():
             before = len(pieces)
             for piece in backlog.pieces:
@@ -254,6 +258,7 @@ class StagedReads:
     def _await_link(self, chunk: _Chunk) -> None:
         assert chunk.slots
         if chunk.nbytes > chunk.slots.size:
+            self._is_short_of_slots = True
             self._shorten(chunk, chunk.slots.size)
         if chunk.runs is not None:
             chunk.batches.extend(self._link.batches(chunk.runs.shifted(0, chunk.slots.start)))

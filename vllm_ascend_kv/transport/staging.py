@@ -39,19 +39,23 @@ class Slots:
             if not may_take or first < 0:
                 return None
             self._is_taken[first : first + count] = [True] * count
-            self._held[peer] += 1
+            self._held[peer] += count
             return Region(self._start + first * self._slot_bytes, count * self._slot_bytes)
 
     def give_back(self, peer: Hashable, slots: Region) -> None:
         first, count = (slots.start - self._start) // self._slot_bytes, slots.size // self._slot_bytes
         with self._lock:
             self._is_taken[first : first + count] = bytes(count)
-            self._held[peer] -= 1
+            self._held[peer] -= count
             if not self._held[peer]:
                 del self._held[peer]
 
     def is_held_by(self, peer: Hashable) -> bool:
         return peer in self._held
+
+    def is_crowded_for(self, peer: Hashable) -> bool:
+        """Whether other peers hold so many that this one could not have a whole chunk's."""
+        return SLOTS - (self.in_use - self._held[peer]) - SLOTS_PER_CHUNK < RESERVED_SLOTS
 
     @property
     def in_use(self) -> int:

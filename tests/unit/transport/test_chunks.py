@@ -148,6 +148,14 @@ def test_beside_a_stalled_peer_chunks_shrink_to_one_slot(side, verify):
     assert rig.is_idle()
 
 
+def test_a_reader_that_is_short_of_slots_stops_asking_for_more_than_it_can_take():
+    rig = Rig()
+    stall(rig.d.incoming)
+    rig.run(rig.scattered(0, 12 * CHUNK))
+    sizes = [fetch.plan(CHUNK).nbytes for fetch in rig.fetches]
+    assert sizes == [CHUNK] * CHUNKS_PER_PEER + [SLOT] * (12 * SLOTS_PER_CHUNK - CHUNKS_PER_PEER)
+
+
 def test_a_chunk_from_the_peers_cache_shrinks_too():
     rig, scales = Rig(direct_bytes=1), torch.tensor([[30.0], [1.0]], dtype=torch.bfloat16)
     stall(rig.d.incoming)
