@@ -30,8 +30,11 @@ class Weights(dict):
         self.normal(f"{name}.weight", size, deviation=0.1, mean=gain)
 
 
-def checkpoint(name, config, fill):
-    """The folder of a model with the words t0, t1 and so on. `fill(weights, config)` adds its tensors."""
+def checkpoint(name, config, fill, **other_files):
+    """The folder of a model with the words t0, t1 and so on. `fill(weights, config)` adds its tensors.
+
+    `other_files` are written as JSON, like `config`.
+    """
     sources = (Path(file).read_bytes() for file in (__file__, inspect.getfile(fill)))
     folder = CACHE / f"{name}-{hashlib.sha256(b''.join([json.dumps(config).encode(), *sources])).hexdigest()[:8]}"
     if not folder.exists():
@@ -39,18 +42,19 @@ def checkpoint(name, config, fill):
         with open(CACHE / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.exists():
-                _write(CACHE / "unfinished", config, fill, with_tokenizer).rename(folder)
+                _write(CACHE / "unfinished", {"config": config, **other_files}, fill, with_tokenizer).rename(folder)
     return str(folder)
 
 
-def _write(folder, config, fill, with_tokenizer):
+def _write(folder, files, fill, with_tokenizer):
     from safetensors.torch import save_file
 
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for file in with_tokenizer.glob("tokenizer*"):
         shutil.copy(file, folder)
-    (folder / "config.json").write_text(json.dumps(config, indent=1))
-    fill(weights := Weights(), config)
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content, indent=1))
+    fill(weights := Weights(), files["config"])
     save_file(dict(weights), folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -5,7 +5,19 @@ from importlib import metadata
 import torch
 
 from torch_npu import absent
-from torch_npu.operators import attention, cache, dense, gdn, mamba2, moe, quantised  # noqa: F401 (fills the tables)
+from torch_npu.operators import (  # noqa: F401 (they fill the tables)
+    attention,
+    block_sparse,
+    cache,
+    dense,
+    gdn,
+    kda,
+    key_pool,
+    mamba2,
+    moe,
+    quantised,
+    sparse_int8,
+)
 from torch_npu.operators.tables import CANN, EXTENSION, FLA, KERNELS
 from torch_npu.operators.tables import TORCH_NPU as TORCH_NPU
 
@@ -20,9 +32,13 @@ def install():
         _library.define(f"{name}(Tensor tensor) -> ()")  # Only looked up.
     for name, function in EXTENSION.items():
         setattr(torch.ops._C_ascend, name, function)
-    for module, table in (("fla_npu.ops.ascendc", FLA), ("cann_ops_transformer", CANN)):
+    for module, table in (
+        ("fla_npu.ops.ascendc", FLA),
+        ("cann_ops_transformer", CANN),
+        ("cann_ops_transformer.ops", CANN),
+    ):
         absent.WORKING.update({f"{module}.{name}": function for name, function in table.items()})
-    for module in ("rope", "fla.chunk", "fla.fused_gdn_prepare"):
+    for module in ("rope", "fla.chunk", "fla.fused_gdn_prepare", "linearnorm.fused_eh_norm"):
         absent.REPLACED[f"vllm_ascend.ops.triton.{module}"] = KERNELS
     for module in ("ssd_combined", "mamba_ssm"):
         absent.REPLACED[f"vllm.model_executor.layers.mamba.ops.{module}"] = KERNELS

@@ -1,4 +1,4 @@
-"""Full, windowed and sparse attention."""
+"""Full, windowed and sparse attention. Sums are in float64, so that a rounded result does not depend on its batch."""
 
 import itertools
 
@@ -21,8 +21,8 @@ def _token_major(cache, heads, block_size):
 
 def _attend(query, key, value, scale, causal, window, hidden=None):
     """One sequence, as [token, head, dim]. The queries are the last of its tokens. `hidden` is [query, key]."""
-    key, value = (x.float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query.float(), key) * scale
+    key, value = (x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale
     if causal:
         back = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
         scores.masked_fill_((back < 0) | (back > window), -torch.inf)
@@ -96,6 +96,11 @@ def npu_attention_update(log_sums, outputs, update_type):
     return (log_sums.softmax(0)[..., None] * torch.stack(list(outputs))).sum(0), log_sums.logsumexp(0)
 
 
+def indexer_scores(query, keys, weights):
+    """As [query, key]. The real indexer has ReLU, which would make ties."""
+    return (functional.softplus(query.double() @ keys.double().T) * weights[..., None]).sum(1)
+
+
 def _sequences(query_ends, key_lengths, block_table):
     starts = [0, *query_ends.tolist()]
     spans = zip(itertools.pairwise(starts), key_lengths.tolist(), block_table, strict=False)
@@ -109,8 +114,7 @@ def npu_lightning_indexer(
     """It picks fewer tokens than the real one, so that short prompts depend on the indexer's cache too."""
     chosen = torch.full((len(query), 1, sparse_count), -1, dtype=torch.int32)
     for rows, length, blocks in _sequences(actual_seq_lengths_query, actual_seq_lengths_key, block_table):
-        scores = query[rows].float() @ gather(key, blocks, 0, length)[:, 0].float().T
-        scores = (functional.softplus(scores) * weights[rows, :, None]).sum(1)  # ReLU would make ties.
+        scores = indexer_scores(query[rows], gather(key, blocks, 0, length)[:, 0], weights[rows])
         future = torch.arange(length) > torch.arange(length - len(scores), length)[:, None]
         best = scores.masked_fill(future, -torch.inf).topk(min(sparse_count, length, 64))
         chosen[rows, 0, : best.indices.shape[1]] = best.indices.masked_fill(best.values.isneginf(), -1).int()
@@ -127,13 +131,16 @@ def npu_sparse_flash_attention(
     maxima, sums = torch.full((1, *query.shape[:2]), torch.finfo().min), torch.zeros(1, *query.shape[:2])
     for rows, length, blocks in _sequences(actual_seq_lengths_query, actual_seq_lengths_kv, block_table):
         chosen = sparse_indices[rows, 0, :64].long()
-        latent, rope = (gather(cache, blocks, 0, length)[chosen, 0] for cache in (key, key_rope))
-        scores = (query[rows].float() @ latent.float().mT + query_rope[rows].float() @ rope.float().mT) * scale_value
+        latent = gather(key, blocks, 0, length)[chosen, 0].double()
+        scores = query[rows].double() @ latent.mT
+        if key_rope is not None:
+            scores += query_rope[rows].double() @ gather(key_rope, blocks, 0, length)[chosen, 0].double().mT
+        scores *= scale_value
         scores.masked_fill_(chosen[:, None] < 0, -torch.inf)
         maxima[0, rows] = scores.amax(-1).clamp(min=torch.finfo().min)
         shares = (scores - maxima[0, rows, :, None]).exp()
         sums[0, rows] = shares.sum(-1)
-        output[rows] = shares @ latent.float() / sums[0, rows, :, None].clamp(min=1)
+        output[rows] = shares @ latent / sums[0, rows, :, None].clamp(min=1)
     return output, maxima, sums
 
 

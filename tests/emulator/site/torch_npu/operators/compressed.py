@@ -10,6 +10,7 @@ import torch
 
 from torch_npu import absent, held
 from torch_npu.operators.cache import gather
+from torch_npu.operators.sparse_int8 import best_of_this_rank
 from torch_npu.operators.tables import EXTENSION, KERNELS, TORCH_NPU, operator
 from torch_npu.triton_ascend import _tensor
 
@@ -154,11 +155,13 @@ def npu_vllm_quant_lightning_indexer(
 @operator(EXTENSION, on_cache=True)
 def npu_quant_lightning_indexer_v2(
     query, key, weights, query_dequant_scale, key_dequant_scale, topk, quant_mode, *, cu_seqlens_q, seqused_k,
-    cmp_residual_k, block_table, mask_mode, cmp_ratio, **layout,
+    block_table, mask_mode, cmp_ratio, cmp_residual_k=None, enable_dcp=False, **layout,
 ):  # fmt: skip
     assert (quant_mode, mask_mode) == (2, 3)
-    lengths = seqused_k * cmp_ratio + (0 if cmp_residual_k is None else cmp_residual_k)
     tensors = query, key, weights, query_dequant_scale, key_dequant_scale
+    if enable_dcp:
+        return best_of_this_rank(*tensors, topk, cu_seqlens_q, seqused_k, block_table, **layout)
+    lengths = seqused_k * cmp_ratio + (0 if cmp_residual_k is None else cmp_residual_k)
     return _best_rows(*tensors, cu_seqlens_q, lengths, block_table, topk, cmp_ratio), None
 
 

@@ -31,6 +31,13 @@ def npu_add_rms_norm_bias(x, residual, weight, bias, epsilon):
     return normed if bias is None else normed + bias, scale, total
 
 
+@operator(KERNELS)
+def fused_eh_norm(positions, embeddings, hidden, embedding_weight, hidden_weight, epsilon):
+    """An MTP layer's input."""
+    pairs = (embeddings * (positions != 0)[:, None], embedding_weight), (hidden, hidden_weight)
+    return torch.cat([npu_rms_norm(*pair, epsilon)[0] for pair in pairs], 1)
+
+
 @operator(TORCH_NPU)
 def npu_swiglu(x):
     gate, up = x.chunk(2, -1)

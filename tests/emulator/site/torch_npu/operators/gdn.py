@@ -23,7 +23,7 @@ def _convolve(history, weight, bias, activation):
 @operator(FLA, on_cache=True)
 def causal_conv1d_fn(
     x, weight, bias, *, conv_states, query_start_loc, cache_indices, has_initial_state, activation, pad_slot_id,
-    null_block_id, head_num,
+    null_block_id, head_num=0,
 ):  # fmt: skip
     output, kept = torch.zeros_like(x), len(weight) - 1
     for sequence, (start, stop) in _spans(query_start_loc):
@@ -37,8 +37,8 @@ def causal_conv1d_fn(
 
 @operator(FLA, on_cache=True)
 def causal_conv1d_update(
-    x, conv_states, weight, *, bias, activation, conv_state_indices, query_start_loc, max_query_len, null_block_id, out,
-    num_accepted_tokens=None,
+    x, conv_states, weight, *, bias, activation, conv_state_indices, query_start_loc, null_block_id, out,
+    max_query_len=None, num_accepted_tokens=None,
 ):  # fmt: skip
     for sequence, (start, stop) in _spans(query_start_loc):
         if stop > start and (slot := int(conv_state_indices[sequence])) not in (-1, null_block_id):

@@ -47,11 +47,14 @@ def moe_gating_top_k_hash(
 
 
 @operator(TORCH_NPU)
-def npu_clipped_swiglu(x, *, interleaved, alpha, limit, bias):
+def npu_clipped_swiglu(x, *, interleaved, alpha, limit, bias, dim=-1):
     assert not interleaved
-    gate, up = x.double().chunk(2, -1)
+    gate, up = x.double().chunk(2, dim)
     gate = gate.clamp(max=limit)
     return (gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + bias)).to(x.dtype)
+
+
+torch.ops.npu.npu_clipped_swiglu = TORCH_NPU["npu_clipped_swiglu"]
 
 
 @operator(TORCH_NPU)
