@@ -103,12 +103,13 @@ def _state_spec(vllm_config: VllmConfig, spec: KVCacheSpec, module: Any, group: 
         variant=_kernel_variant(),
         projections=_projections(spec, module, channels_first),
         channels_first=channels_first,
+        # KDA calls it `conv_size`. Reading that too would rename the snapshots that engines with drafts have stored.
         history=getattr(module, "conv_kernel_size", 1) - 1 or None,
     )
 
 
 def _projections(spec: KVCacheSpec, module: Any, channels_first: bool) -> tuple[Projection, ...]:
-    """The parts of a GDN or Mamba2 convolution state. Empty for any other state, which can then only move whole."""
+    """The parts of a GDN, KDA or Mamba2 convolution state. Empty for any other, which can then only move whole."""
     if [len(shape) for shape in spec.shapes] != [2, 3]:
         return ()
     convolution, state = spec.shapes
@@ -116,7 +117,7 @@ def _projections(spec: KVCacheSpec, module: Any, channels_first: bool) -> tuple[
     narrow, rest = divmod(convolution[0 if channels_first else 1] - wide, 2)  # Each of Q and K, or of B and C.
     if narrow <= 0 or rest:
         return ()
-    if compat.is_a(module, "GatedDeltaNet"):
+    if compat.is_a(module, "GatedDeltaNet"):  # KDA's modules derive from it too.
         return Projection(narrow), Projection(narrow), Projection(wide)
     if compat.is_a(module, "MambaMixer2"):
         is_shared = module.norm.n_groups == 1  # Every rank needs the B and C of a single group.

@@ -176,7 +176,8 @@ def _require_same_reach(name: str, theirs: CacheGroup, ours: CacheGroup) -> None
 def _require_same_kv(source: _Part, target: _Part) -> None:
     name, theirs, ours = target.layer.name, source.view, target.view
     if theirs.is_whole_blocks and ours.is_whole_blocks:  # Their encodings include their shapes.
-        what = "the format, block size or TP size of the unsplittable cache"
+        sizes = "num_speculative_tokens" if target.group.recurrent else "block size"  # A ring has a row for each draft.
+        what = f"the format, {sizes} or TP size of the unsplittable cache"
         _require_equal(name, what, theirs.encoding, ours.encoding)
     _require_equal(name, "the cache dtype or encoding", theirs.encoding, ours.encoding)
     what = "the width of the recurrent state" if target.group.recurrent else "the number of KV heads"

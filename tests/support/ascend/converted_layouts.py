@@ -24,6 +24,13 @@ class MambaMixer2(SimpleNamespace):
     """Stands in for vLLM's module of that name."""
 
 
+class KimiDeltaAttention(GatedDeltaNetAttention):
+    """Stands in for the KDA modules of Kimi K3 and GLM5-next, which have another name for their convolution's size."""
+
+    def __init__(self, conv_kernel_size, **attributes):
+        super().__init__(conv_size=conv_kernel_size, **attributes)
+
+
 def recurrent(rank, groups=0, drafts=0, channels_first=False, over_pcp=False, module=None):
     """GDN, or with `groups` Mamba2, beside attention. `over_pcp` splits the heads over PCP's ranks too."""
     index, size = (rank.index * rank.pcp + rank.pcp_index, rank.tp * rank.pcp) if over_pcp else (rank.index, rank.tp)

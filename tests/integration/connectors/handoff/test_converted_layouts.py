@@ -22,6 +22,7 @@ from tests.support.ascend.layout_rig import (
 
 pytestmark = pytest.mark.both_vllms
 state, mla, gqa, sfa = converted.recurrent, converted.sharded_mla, converted.sharded_gqa, converted.sharded_sfa
+kda = partial(state, module=converted.KimiDeltaAttention)
 PCP_AND_DCP = {"tp": 2, "pcp": 2, "dcp": 2 if IS_OLD_VLLM else 4}  # Four shards in either release.
 VERIFY = {"options": {"verify": True}}
 
@@ -40,6 +41,7 @@ MOVED = {
     "23 Mamba2 with one group, TP 1 to 2": resharded(state, groups=1)[::-1],
     "35 GDN, a copy on each PCP rank": (side(state, 2, pcp=2), side(state)),
     "35 GDN, heads split over PCP too": (side(state, 2, pcp=2, over_pcp=True), side(state, 2)),
+    "35 KDA, TP 2 with PCP to TP 2 with drafts": (side(kda, 2, pcp=2, over_pcp=True), side(kda, 2, drafts=3)),
     "35 ring": resharded(converted.ring),
     "23 MLA, DCP 2 to 2": alike(mla, 2, dcp=2),
     "23 MLA, DCP 4 to none": (side(mla, 4, dcp=4), side(mla, 2)),
@@ -71,7 +73,7 @@ REFUSED = {
         *resharded(state, module=SimpleNamespace),
         "tensor-parallel size for the recurrent state",
     ),
-    "35 rings of different sizes": (side(converted.ring), side(converted.ring, capacity=16), "unsplittable cache"),
+    "35 rings of different sizes": (side(converted.ring), side(converted.ring, capacity=16), "num_speculative_tokens"),
     "23 an interleave that cuts whole blocks": (
         side(converted.fa_quant, 2, dcp=2, interleave=32),
         side(converted.fa_quant),
