@@ -1,19 +1,18 @@
 """Conversations that move between engines through the pool, for the caches that are more than plain attention."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from math import lcm
 
 import pytest
 
-from harness.serving.engines import LOGPROB_TOLERANCE, assert_same_answer, complete, post, token_ids
+from harness.serving.engines import assert_same_answer, complete, post, token_ids
 from harness.serving.evidence import eventually, handoff_config
 from harness.serving.pool import PoolServers
 from tests.ascend_e2e import test_ascend_compressed as compressed
 from tests.ascend_e2e.test_ascend_context_parallel import DCP2
 from tests.ascend_e2e.test_ascend_states import MAMBA2, TP2
 from tests.ascend_e2e.test_ascend_states import drafts as mtp
+from tests.support.ascend.conversations import ANSWER, converse, has_published, hit_step
 from tests.support.ascend.engines import (
     BLOCK,
     CACHED_STATES,
@@ -33,7 +32,6 @@ from tests.support.connectors.multi import multi_config
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 
 LONG = ("--max-model-len", 2048)
-ANSWER = {"max_tokens": 12}
 
 
 @pytest.fixture(scope="module")
@@ -50,33 +48,6 @@ def reference(model):
 def drafts(count, **settings):
     """With async scheduling, vLLM 0.23 frees a decoded boundary's state before the accepted tokens are known."""
     return *mtp(count, **settings), *["--no-async-scheduling"] * IS_OLD
-
-
-def hit_step(*engines):
-    return lcm(*(int(re.search(r"Hits end every (\d+) tokens", server.log())[1]) for server in engines))
-
-
-def has_published(server):
-    saved = partial(server.metric, "ascend_kv_saved_tokens_total")
-    return saved(path="pool") == saved(path="host") > 0
-
-
-def converse(engines, lone, turns=3, unchecked=None):
-    """The engines answer in turn. Each answer crosses a boundary, and the next engine computes only what follows it."""
-    history, step = [], hit_step(*engines)
-    for turn in range(turns):
-        server, prompt = engines[turn % len(engines)], history + fresh((turn + 1) * step - 3 - len(history))
-        computed = partial(prompt_tokens, server, "local_compute")
-        pooled = partial(server.metric, "ascend_kv_tokens_total", path="pool")
-        before = computed(), pooled()
-        answer = complete(server.url, prompt, **ANSWER)
-        if server is not unchecked:
-            tolerance = TOLERANCES.get(server.model_name, LOGPROB_TOLERANCE)
-            assert_same_answer(answer, complete(lone.url, prompt, **ANSWER), tolerance)
-        assert_grows(computed, before[0], step - 3)
-        assert (pooled() > before[1]) == (turn > 0)
-        eventually(partial(has_published, server))
-        history = prompt + token_ids(answer)
 
 
 @pytest.mark.parametrize(
@@ -105,20 +76,17 @@ def test_a_snapshot_is_right_where_accepted_drafts_cross_a_boundary(pool):
         assert engines[0].metric("vllm:spec_decode_num_accepted_tokens_total") >= 3
 
 
-@pytest.mark.parametrize("model", ["v4", pytest.param("v4.1", marks=compressed.NO_V41)])
+@pytest.mark.parametrize("model", compressed.BOTH)
 def test_deepseek_v4_moves_between_engines(pool, model):
-    def storing(folder, *flags, **settings):
-        config = pool.config(save_decode_cache=True, host_size="512MiB")
-        exact = ["--no-swa-bounded-replay"] * (model == "v4.1")
-        return engine(folder, config, "--no-enable-prefix-caching", *exact, *flags, **settings)
-
-    with serving(compressed.start(storing, model), compressed.start(storing, model)) as (writer, reader):
+    config = pool.config(save_decode_cache=True, host_size="512MiB")
+    flags = ["--no-enable-prefix-caching", *["--no-swa-bounded-replay"] * (model is compressed.V41)]
+    with serving(model.engine(config, *flags), model.engine(config, *flags)) as (writer, reader):
         prompt = fresh((step := hit_step(writer)) - 3)
         prompt += token_ids(complete(writer.url, prompt, **ANSWER)) + fresh(30)
         eventually(partial(has_published, writer))
         # The second prompt ends with the boundary, so its hit ends within a compressed row.
-        for turn in (prompt, prompt[:step])[: 2 if model == "v4" else 1]:
-            expected = complete(compressed.lone(model).url, turn, **ANSWER)
+        for turn in (prompt, prompt[:step])[: 2 if model is compressed.V4 else 1]:
+            expected = complete(model.lone.url, turn, **ANSWER)
             assert_same_answer(complete(reader.url, turn, **ANSWER), expected)
         assert_grows(partial(reader.metric, "ascend_kv_tokens_total", path="pool"), 0, step)
         assert prompt_tokens(reader, "local_compute") <= len(prompt) - step + 1

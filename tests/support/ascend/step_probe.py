@@ -21,7 +21,8 @@ class StepProbe:
     """vLLM mixes this into its worker class."""
 
     def _tensors_of(self, layer):
-        return tree_leaves(self.vllm_config.compilation_config.static_forward_context[layer].kv_cache)
+        tensors = tree_leaves(self.vllm_config.compilation_config.static_forward_context[layer].kv_cache)
+        return [tensor for tensor in tensors if tensor.numel()]
 
     def cache_tensors(self):
         """For each, its group, its layer and its index there."""
@@ -38,9 +39,11 @@ class StepProbe:
         def execute_model(step, *args, execute=self.execute_model):
             if step.scheduled_new_reqs:
                 patched.stop()
+                tensor = self._tensors_of(layer)[int(index)]
+                kernel_blocks = len(tensor) // self.model_runner.kv_cache_config.num_blocks
                 with torch.inference_mode():
                     for block in filter(None, step.scheduled_new_reqs[0].block_ids[int(group)]):
-                        self._tensors_of(layer)[int(index)][block].zero_()
+                        tensor[block * kernel_blocks : (block + 1) * kernel_blocks].zero_()
             return execute(step, *args)
 
         (patched := patch.object(self, "execute_model", execute_model)).start()

@@ -33,6 +33,7 @@ _GLM5_NEXT = _COMMON | {
     "index_n_heads": 8,
     "index_kpool": 4,
     "index_topk": 32,  # So that short prompts depend on the indexer's cache.
+    "rms_norm_eps": 1e-5,  # vllm-ascend takes this for KDA's norm, whatever the configuration says.
     "mhc": True,
     "hc_mult": 4,
     "hc_sinkhorn_iters": 3,
@@ -83,8 +84,8 @@ _KIMI_INDEXER = {
     "index_num_heads": 8,
     "index_head_dim": 128,
     "index_k_norm_type": "layernorm",
-    "index_topk": 64,
-}  # As many as the emulated indexer picks.
+    "index_topk": 64,  # As many as the emulated indexer picks.
+}
 
 
 def glm5_next(**settings):

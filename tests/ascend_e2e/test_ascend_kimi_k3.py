@@ -1,0 +1,74 @@
+"""Kimi K3 and K3.1 inside vllm-ascend: KDA's state beside dense MLA, or beside sparse MLA and its indexer."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from harness.serving.engines import LOGPROB_TOLERANCE, complete, token_ids
+from harness.serving.evidence import assert_drained, loaded_tokens
+from tests.ascend_e2e.test_ascend_context_parallel import DCP2, FORCED, PCP2
+from tests.ascend_e2e.test_ascend_states import TP2, drafts
+from tests.support.ascend.engines import BLOCK, TOLERANCES, assert_grows, deployment, fresh, not_on_old
+from tests.support.ascend.exact import PULL, ExactModel, scores
+from tests.support.models.mixed_caches import kimi_k3, kimi_k31
+
+pytestmark = [pytest.mark.full, not_on_old("it has no Kimi K3")]
+
+# vllm-ascend derives one parameter after loading, and vLLM misses it in an unquantised checkpoint.
+FLAGS = ("--model-loader-extra-config", '{"enable_weights_track": false}')
+FLAGS += ("--language-model-only", "--tokenizer-mode", "hf")
+K31 = ExactModel(kimi_k31, FLAGS, singly=(2, 4, 129, 257, 258), batch=(43, 200, 531))
+INT8 = replace(K31, flags=(*FLAGS, "--kv-cache-dtype", "int8", "--attention-config.indexer_kv_dtype", "int8"))
+# Dense MLA rounds a prefill otherwise than a decode, and by its chunks. Without a batch these are always the same.
+K3 = replace(K31, folder=kimi_k3, singly=K31.singly + K31.batch, batch=(), tolerance=TOLERANCES["mla"])
+A3_INDEXER = ("--worker-extension-cls", "tests.support.ascend.a3_indexer.A3Indexer")
+
+
+@pytest.mark.parametrize("model", [K3, K31, INT8], ids=["k3", "k3.1", "k3.1-int8"])
+def test_a_handoff_brings_every_tensor_that_the_answer_needs(model):
+    with deployment(model.prefiller(), model.decoder()) as (url, p, d):
+        model.assert_hands_off(url, p, d)
+        model.assert_every_tensor_matters(url, d, length=100)
+
+
+@pytest.mark.parametrize("model", [K3, K31], ids=["k3", "k3.1"])
+def test_a_pull_after_steps_that_end_within_blocks(model):
+    p = model.prefiller("--max-num-batched-tokens", 101, "--no-enable-prefix-caching", connector=PULL)
+    with deployment(p, model.decoder(connector=PULL)) as deployed:
+        model.assert_hands_off(*deployed)
+
+
+@pytest.mark.parametrize(
+    ("model", "on_p", "on_d"),
+    [
+        pytest.param(K3, TP2, (), id="k3-tp-2-to-1"),
+        pytest.param(K3, drafts(1), drafts(3), id="k3-drafts-1-to-3"),
+        pytest.param(K31, (), TP2, id="k3.1-tp-1-to-2"),
+        pytest.param(INT8, PCP2["flags"], TP2, id="k3.1-int8-pcp-to-tp"),
+    ],
+)
+def test_unlike_engines(model, on_p, on_d):
+    with deployment(model.prefiller(*on_p), model.decoder(*on_d)) as deployed:
+        model.assert_hands_off(*deployed)
+
+
+def test_from_pcp_to_dcp_with_a_sharded_indexer():
+    """As in vllm-ascend's guide.
+
+    DCP rounds each rank's part of attention. So the only attention layer is the last, where that changes no cache, and
+    the lone engine has D's ranks and is made to decode the prompt's last token too.
+    """
+    model = replace(INT8, folder=partial(kimi_k31, sparse_layers=[4]), flags=(*INT8.flags, "--block-size", BLOCK))
+    on_p, on_d = ((*ranks["flags"], *A3_INDEXER, "--cp-kv-cache-interleave-size", BLOCK) for ranks in (PCP2, DCP2))
+    with deployment(model.prefiller(*on_p), model.decoder(*on_d)) as (url, p, d), model.alone(*on_d) as lone:
+        for length in (lengths := (43, 300)):
+            expected = complete(lone.url, prompt := fresh(length), max_tokens=4, **FORCED)
+            answer = complete(url, prompt + token_ids(expected)[:1], max_tokens=3, **FORCED)
+            assert scores(answer) == pytest.approx(scores(expected)[1:], abs=LOGPROB_TOLERANCE)
+        assert_grows(partial(loaded_tokens, d), 0, sum(lengths))
+        assert_drained(p, d)
+
+
+def test_a_conversation_moves_between_engines():
+    INT8.assert_converses(TP2, ())

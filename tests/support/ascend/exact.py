@@ -1,0 +1,108 @@
+"""Engines of models that vllm-ascend takes only in bfloat16, with products exact enough to compare their answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+
+import pytest
+import torch
+
+from harness.serving.engines import LOGPROB_TOLERANCE, assert_same_answer, complete, random_prompt, token_ids
+from harness.serving.evidence import assert_drained, handoff_config, loaded_tokens
+from harness.serving.pool import PoolServers
+from tests.support.ascend import step_probe
+from tests.support.ascend.conversations import converse
+from tests.support.ascend.engines import ASCEND, assert_grows, engine, prompt_tokens, serving, together
+
+ENV = {"NPU_EMULATOR_EXACT": 1, **step_probe.ENV}
+SHORT = {"max_tokens": 4}
+PULL = "AscendKVPullConnector"
+
+
+def scores(answer):
+    return answer["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def _prompt(length):
+    return random_prompt(length, 1000 + length, ASCEND.vocab_size)
+
+
+def errors_against(server, logits_of, lengths):
+    """How far each of the server's log-probabilities is from a reference's, which maps token ids to their logits."""
+    prompts, errors = [random_prompt(length, length, ASCEND.vocab_size) for length in lengths], []
+    for prompt, answer in zip(prompts, together(server.url, prompts), strict=True):
+        new = token_ids(answer)
+        with torch.inference_mode():
+            logits = logits_of(torch.tensor([prompt + new]))[0, len(prompt) - 1 : -1]
+        errors += (logits.log_softmax(-1)[range(len(new)), new] - torch.tensor(scores(answer))).abs().tolist()
+    return errors
+
+
+@dataclass
+class ExactModel:
+    """A model, the flags of all its engines, and the prompt lengths that are awkward for its caches."""
+
+    folder: Callable[[], str]
+    flags: tuple
+    singly: tuple
+    batch: tuple
+    tolerance: float = LOGPROB_TOLERANCE
+
+    def engine(self, kv_config, *flags, env=None, **settings):
+        flags = "--dtype", "bfloat16", *self.flags, *step_probe.FLAGS, *flags
+        return engine(self.folder(), kv_config, *flags, env=ENV | (env or {}), **settings)
+
+    def prefiller(self, *flags, connector="AscendKVLayerwiseConnector", **settings):
+        return self.engine(handoff_config("producer", connector), *flags, **settings)
+
+    def decoder(self, *flags, connector="AscendKVLayerwiseConnector", **settings):
+        return self.engine(handoff_config("consumer", connector), *flags, **settings)
+
+    def alone(self, *flags, **settings):
+        return self.engine(None, "--no-enable-prefix-caching", *flags, **settings)
+
+    @cached_property
+    def lone(self):
+        """It serves until the tests end."""
+        return self.alone().wait()
+
+    def _answers(self, url):
+        singly, batch = ([_prompt(length) for length in lengths] for lengths in (self.singly, self.batch))
+        return [complete(url, prompt, **SHORT) for prompt in singly] + (batch and together(url, batch, **SHORT))
+
+    @cached_property
+    def _lone_answers(self):
+        return self._answers(self.lone.url)
+
+    def assert_hands_off(self, url, p, d, reference=None):
+        """Once for each deployment: the prompts are always the same, so that the lone engine computes them once."""
+        expected = self._answers(reference.url) if reference else self._lone_answers
+        for pair in zip(self._answers(url), expected, strict=True):
+            assert_same_answer(*pair, self.tolerance)
+        for counter in (partial(loaded_tokens, d), partial(prompt_tokens, d, "external_kv_transfer")):
+            assert_grows(counter, 0, sum(length - 1 for length in self.singly + self.batch))
+        assert_drained(p, d)
+
+    def assert_every_tensor_matters(self, url, d, length):
+        """The negative control: without any one of the tensors that D has loaded, the answer is wrong."""
+
+        def is_missed(tensor, seed):
+            step_probe.ask(d, "erase_for_next_request", *tensor)
+            answer = complete(url, random_prompt(length, seed, ASCEND.vocab_size), cache_salt=str(tensor), **SHORT)
+            return scores(answer) != pytest.approx(expected_scores(seed), abs=self.tolerance)
+
+        @cache
+        def expected_scores(seed):
+            return scores(complete(self.lone.url, random_prompt(length, seed, ASCEND.vocab_size), **SHORT))
+
+        # An indexer's state shapes one key, which matters only where it changes the choice of rows.
+        for tensor in step_probe.ask(d, "cache_tensors"):
+            assert any(is_missed(tensor, seed) for seed in range(4)), tensor
+
+    def assert_converses(self, first, second, turns=3):
+        """Two engines with these flags answer one conversation in turn, and share it through a pool."""
+        with PoolServers("1GB") as pool:
+            config = pool.config(save_decode_cache=True, host_size="128MiB")
+            starting = (self.engine(config, "--enable-prefix-caching", *flags) for flags in (first, second))
+            with serving(*starting) as engines:
+                converse(engines, self.lone, turns)
