@@ -5,12 +5,10 @@ from functools import partial
 
 import pytest
 
-from harness.serving.engines import LOGPROB_TOLERANCE, complete, token_ids
-from harness.serving.evidence import assert_drained, loaded_tokens
-from tests.ascend_e2e.test_ascend_context_parallel import DCP2, FORCED, PCP2
+from tests.ascend_e2e.test_ascend_context_parallel import DCP2, PCP2
 from tests.ascend_e2e.test_ascend_states import TP2, drafts
-from tests.support.ascend.engines import BLOCK, TOLERANCES, assert_grows, deployment, fresh, not_on_old
-from tests.support.ascend.exact import PULL, ExactModel, scores
+from tests.support.ascend.engines import BLOCK, deployment, not_on_old
+from tests.support.ascend.exact import PULL, ExactModel
 from tests.support.models.mixed_caches import kimi_k3, kimi_k31
 
 pytestmark = [pytest.mark.full, not_on_old("it has no Kimi K3")]
@@ -20,8 +18,15 @@ FLAGS = ("--model-loader-extra-config", '{"enable_weights_track": false}')
 FLAGS += ("--language-model-only", "--tokenizer-mode", "hf")
 K31 = ExactModel(kimi_k31, FLAGS, singly=(2, 4, 129, 257, 258), batch=(43, 200, 531))
 INT8 = replace(K31, flags=(*FLAGS, "--kv-cache-dtype", "int8", "--attention-config.indexer_kv_dtype", "int8"))
-# Dense MLA rounds a prefill otherwise than a decode, and by its chunks. Without a batch these are always the same.
-K3 = replace(K31, folder=kimi_k3, singly=K31.singly + K31.batch, batch=(), tolerance=TOLERANCES["mla"])
+# Dense MLA and DCP round a prefill otherwise than a decode. In the last layer, that changes no cache.
+K3 = replace(K31, folder=partial(kimi_k3, attention_layers=[4]), decodes_last=True)
+FOR_DCP = ExactModel(
+    partial(kimi_k31, attention_layers=[4]),
+    (*INT8.flags, "--block-size", BLOCK, "--cp-kv-cache-interleave-size", BLOCK),
+    singly=(44, 301),
+    batch=(),
+    decodes_last=True,
+)
 A3_INDEXER = ("--worker-extension-cls", "tests.support.ascend.a3_indexer.A3Indexer")
 
 
@@ -54,20 +59,10 @@ def test_unlike_engines(model, on_p, on_d):
 
 
 def test_from_pcp_to_dcp_with_a_sharded_indexer():
-    """As in vllm-ascend's guide.
-
-    DCP rounds each rank's part of attention. So the only attention layer is the last, where that changes no cache, and
-    the lone engine has D's ranks and is made to decode the prompt's last token too.
-    """
-    model = replace(INT8, folder=partial(kimi_k31, sparse_layers=[4]), flags=(*INT8.flags, "--block-size", BLOCK))
-    on_p, on_d = ((*ranks["flags"], *A3_INDEXER, "--cp-kv-cache-interleave-size", BLOCK) for ranks in (PCP2, DCP2))
-    with deployment(model.prefiller(*on_p), model.decoder(*on_d)) as (url, p, d), model.alone(*on_d) as lone:
-        for length in (lengths := (43, 300)):
-            expected = complete(lone.url, prompt := fresh(length), max_tokens=4, **FORCED)
-            answer = complete(url, prompt + token_ids(expected)[:1], max_tokens=3, **FORCED)
-            assert scores(answer) == pytest.approx(scores(expected)[1:], abs=LOGPROB_TOLERANCE)
-        assert_grows(partial(loaded_tokens, d), 0, sum(lengths))
-        assert_drained(p, d)
+    """As in vllm-ascend's guide. DCP rounds each rank's part of attention, so the lone engine has D's ranks."""
+    on_p, on_d = ((*ranks["flags"], *A3_INDEXER) for ranks in (PCP2, DCP2))
+    with deployment(FOR_DCP.prefiller(*on_p), FOR_DCP.decoder(*on_d)) as deployed, FOR_DCP.alone(*on_d) as lone:
+        FOR_DCP.assert_hands_off(*deployed, reference=lone)
 
 
 def test_a_conversation_moves_between_engines():

@@ -1,6 +1,7 @@
 """Engines of models that vllm-ascend takes only in bfloat16, with products exact enough to compare their answers."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -16,6 +17,7 @@ from tests.support.ascend.engines import ASCEND, assert_grows, engine, prompt_to
 
 ENV = {"NPU_EMULATOR_EXACT": 1, **step_probe.ENV}
 SHORT = {"max_tokens": 4}
+FORCED = 100
 PULL = "AscendKVPullConnector"
 
 
@@ -40,13 +42,17 @@ def errors_against(server, logits_of, lengths):
 
 @dataclass
 class ExactModel:
-    """A model, the flags of all its engines, and the prompt lengths that are awkward for its caches."""
+    """A model, the flags of all its engines, and the prompt lengths that are awkward for its caches.
+
+    D decodes a prompt's last token. Where attention rounds a decode otherwise than a prefill, `decodes_last` has the
+    lone engine do so too: that token, and those of the answer, are then forced.
+    """
 
     folder: Callable[[], str]
     flags: tuple
     singly: tuple
     batch: tuple
-    tolerance: float = LOGPROB_TOLERANCE
+    decodes_last: bool = False
 
     def engine(self, kv_config, *flags, env=None, **settings):
         flags = "--dtype", "bfloat16", *self.flags, *step_probe.FLAGS, *flags
@@ -66,19 +72,32 @@ class ExactModel:
         """It serves until the tests end."""
         return self.alone().wait()
 
-    def _answers(self, url):
-        singly, batch = ([_prompt(length) for length in lengths] for lengths in (self.singly, self.batch))
-        return [complete(url, prompt, **SHORT) for prompt in singly] + (batch and together(url, batch, **SHORT))
+    def _answer(self, url, prompt, **fields):
+        if self.decodes_last:
+            prompt, fields = [*prompt[:-1], FORCED], fields | {"allowed_token_ids": [FORCED]}
+        return complete(url, prompt, **SHORT, **fields)
+
+    def _lone_answer(self, url, prompt):
+        if not self.decodes_last:
+            return self._answer(url, prompt)
+        answer = complete(url, prompt[:-1], max_tokens=SHORT["max_tokens"] + 1, allowed_token_ids=[FORCED])
+        logprobs = answer["choices"][0]["logprobs"]
+        del logprobs["tokens"][0], logprobs["token_logprobs"][0]
+        return answer
+
+    def _answers(self, ask):
+        with ThreadPoolExecutor() as threads:
+            return [*map(ask, map(_prompt, self.singly)), *threads.map(ask, map(_prompt, self.batch))]
 
     @cached_property
     def _lone_answers(self):
-        return self._answers(self.lone.url)
+        return self._answers(partial(self._lone_answer, self.lone.url))
 
     def assert_hands_off(self, url, p, d, reference=None):
         """Once for each deployment: the prompts are always the same, so that the lone engine computes them once."""
-        expected = self._answers(reference.url) if reference else self._lone_answers
-        for pair in zip(self._answers(url), expected, strict=True):
-            assert_same_answer(*pair, self.tolerance)
+        expected = self._answers(partial(self._lone_answer, reference.url)) if reference else self._lone_answers
+        for pair in zip(self._answers(partial(self._answer, url)), expected, strict=True):
+            assert_same_answer(*pair)
         for counter in (partial(loaded_tokens, d), partial(prompt_tokens, d, "external_kv_transfer")):
             assert_grows(counter, 0, sum(length - 1 for length in self.singly + self.batch))
         assert_drained(p, d)
@@ -88,12 +107,12 @@ class ExactModel:
 
         def is_missed(tensor, seed):
             step_probe.ask(d, "erase_for_next_request", *tensor)
-            answer = complete(url, random_prompt(length, seed, ASCEND.vocab_size), cache_salt=str(tensor), **SHORT)
-            return scores(answer) != pytest.approx(expected_scores(seed), abs=self.tolerance)
+            answer = self._answer(url, random_prompt(length, seed, ASCEND.vocab_size), cache_salt=str(tensor))
+            return scores(answer) != pytest.approx(expected_scores(seed), abs=LOGPROB_TOLERANCE)
 
         @cache
         def expected_scores(seed):
-            return scores(complete(self.lone.url, random_prompt(length, seed, ASCEND.vocab_size), **SHORT))
+            return scores(self._lone_answer(self.lone.url, random_prompt(length, seed, ASCEND.vocab_size)))
 
         # An indexer's state shapes one key, which matters only where it changes the choice of rows.
         for tensor in step_probe.ask(d, "cache_tensors"):

@@ -56,8 +56,6 @@ _MINIMAX_M3 = _COMMON | {
 _KIMI_TEXT = _COMMON | {
     "architectures": ["KimiLinearForCausalLM"],
     "linear_attn_config": {
-        "kda_layers": [1, 3],  # Counted from one.
-        "full_attn_layers": [2, 4],
         "num_heads": 2,
         "head_dim": 128,
         "short_conv_kernel_size": 4,
@@ -70,7 +68,6 @@ _KIMI_TEXT = _COMMON | {
     "qk_rope_head_dim": 64,
     "v_head_dim": 32,
     "mla_use_nope": True,
-    "num_nextn_predict_layers": 1,
 }
 _KIMI_IMAGES = {  # vLLM reads this even under --language-model-only.
     "media_proc_cfg": {
@@ -96,21 +93,25 @@ def minimax_m3(**settings):
     return checkpoint("minimax-m3", _MINIMAX_M3 | settings, _fill_minimax_m3)
 
 
-def kimi_k3():
-    config = {"architectures": ["KimiK3ForConditionalGeneration"], "model_type": "kimi_k3", "text_config": _KIMI_TEXT}
-    return checkpoint("kimi-k3", config, _fill_kimi, preprocessor_config=_KIMI_IMAGES)
+def kimi_k3(attention_layers=(2, 4)):
+    return _kimi("K3", attention_layers, num_nextn_predict_layers=1)
 
 
-def kimi_k31(sparse_layers=(2, 4)):
+def kimi_k31(attention_layers=(2, 4)):
     """K3 with sparse attention in place of dense MLA."""
-    kinds = {"full_attn_layers": sparse_layers, "kda_layers": sorted({1, 2, 3, 4} - {*sparse_layers})}
-    text = _KIMI_TEXT | {
-        "linear_attn_config": _KIMI_TEXT["linear_attn_config"] | kinds,
-        "dsa_config": _KIMI_INDEXER | {"dsa_layers": sparse_layers},
-        "num_nextn_predict_layers": 0,
+    indexer = _KIMI_INDEXER | {"dsa_layers": attention_layers}
+    return _kimi("K31", attention_layers, dsa_config=indexer, num_nextn_predict_layers=0)
+
+
+def _kimi(version, attention_layers, **settings):
+    """Layers are counted from one, and the others have KDA."""
+    kinds = {"full_attn_layers": attention_layers, "kda_layers": sorted({1, 2, 3, 4} - {*attention_layers})}
+    config = {
+        "architectures": [f"Kimi{version}ForConditionalGeneration"],
+        "model_type": f"kimi_{version.lower()}",
+        "text_config": _KIMI_TEXT | {"linear_attn_config": _KIMI_TEXT["linear_attn_config"] | kinds, **settings},
     }
-    config = {"architectures": ["KimiK31ForConditionalGeneration"], "model_type": "kimi_k31", "text_config": text}
-    return checkpoint("kimi-k31", config, _fill_kimi, preprocessor_config=_KIMI_IMAGES)
+    return checkpoint(f"kimi-{version.lower()}", config, _fill_kimi, preprocessor_config=_KIMI_IMAGES)
 
 
 def _fill_glm5_next(weights, config):
