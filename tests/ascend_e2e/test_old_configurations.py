@@ -11,7 +11,10 @@ from pathlib import Path
 import pytest
 
 from tests.emulator.environment import FOLDERS, RELEASE
+from tests.support.ascend import guides
+from tests.support.ascend.engines import not_on_old
 from tests.support.ascend.guides import GUIDES, MOONCAKE_JSON
+from tests.support.models.mixed_caches import minimax_m3
 from vllm_ascend_kv import register
 from vllm_ascend_kv.doctor.configuration import DROPPED_KEYS, Configuration
 from vllm_ascend_kv.options import names, old_options
@@ -23,6 +26,7 @@ from vllm_ascend_kv.options.connectors import (
     store_options,
 )
 from vllm_ascend_kv.options.mooncake_json import pool_settings
+from vllm_ascend_kv.options.parsing import OptionError
 
 pytestmark = pytest.mark.both_vllms
 ASCEND, VLLM = Path(FOLDERS[1], "vllm_ascend"), Path(find_spec("vllm").origin).parent
@@ -96,18 +100,11 @@ def test_the_doctor_accepts_the_guide(taking_over, monkeypatch, guide):
     assert all(ours in summary for ours, summary in zip(filter(None, expected), valid, strict=True))
 
 
-@pytest.mark.emulated
-@pytest.mark.parametrize("guide", GUIDES)
-def test_the_guide_selects_our_connectors_inside_vllm_ascend(taking_over, monkeypatch, guide):
-    from vllm.config import KVTransferConfig
+@pytest.fixture
+def plugins(taking_over, monkeypatch):
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.plugins import load_general_plugins
 
-    config, expected = GUIDES[guide]
-    if RELEASE != "0.23" and config.keys() & DROPPED_KEYS:
-        with pytest.raises(ValueError, match="kv_parallel_size"):  # As the doctor says.
-            KVTransferConfig(**config)
-        return
     with monkeypatch.context() as without:  # Plugins load once, and take-over must end with this test.
         without.delenv("ASCEND_KV_TAKE_OVER")
         load_general_plugins()
@@ -115,6 +112,19 @@ def test_the_guide_selects_our_connectors_inside_vllm_ascend(taking_over, monkey
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr(os, "environ", dict(os.environ))
     register()
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("guide", GUIDES)
+def test_the_guide_selects_our_connectors_inside_vllm_ascend(plugins, guide):
+    from vllm.config import KVTransferConfig
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    config, expected = GUIDES[guide]
+    if RELEASE != "0.23" and config.keys() & DROPPED_KEYS:
+        with pytest.raises(ValueError, match="kv_parallel_size"):  # As the doctor says.
+            KVTransferConfig(**config)
+        return
     children = config["kv_connector_extra_config"]["connectors"] if len(expected) > 1 else [config]
     for child, ours in zip((KVTransferConfig(**each) for each in children), expected, strict=True):
         selected = KVConnectorFactory.get_connector_class(child)
@@ -124,3 +134,28 @@ def test_the_guide_selects_our_connectors_inside_vllm_ascend(taking_over, monkey
             assert (selected.__name__, pooled) == (ours, "Store" in child.kv_connector)
         elif ours:
             assert (selected.LAYERWISE or handoff_options(child).use_layerwise) == (ours == names.LAYERWISE)
+
+
+@pytest.mark.emulated
+@not_on_old("it has no MiniMax M3")
+@pytest.mark.parametrize("pool", [None, "mooncake", "memcache"])
+def test_wire_pages_are_switched_off_unless_a_pool_that_stays_would_hold_them(plugins, monkeypatch, pool):
+    from vllm.config import KVTransferConfig
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm_ascend.models.minimax_m3 import fp8_wire_cache
+
+    monkeypatch.setattr(fp8_wire_cache, "_eligible", lambda _: True)  # It asks for an A5 and all 60 layers.
+    given = guides.config("MooncakeConnectorV2", "producer")
+    if pool:
+        given = guides.multi("producer", given, guides.pool("producer", backend=pool, use_layerwise=1, enable_lookup=1))
+    arguments = EngineArgs(minimax_m3(), enforce_eager=True, kv_transfer_config=KVTransferConfig(**given))
+    config = arguments.create_engine_config().kv_transfer_config
+    pull = KVTransferConfig(**config.kv_connector_extra_config["connectors"][0]) if pool else config
+    assert pull.kv_connector_module_path == fp8_wire_cache.WIRE_MODULE
+    assert KVConnectorFactory.get_connector_class(pull).__name__ == names.PULL
+    if pool == "memcache":
+        with pytest.raises(OptionError, match="empty any pool of another back end"):
+            handoff_options(pull)
+    else:
+        assert fp8_wire_cache.wire_capacity(config) == 0 and not handoff_options(pull).use_layerwise

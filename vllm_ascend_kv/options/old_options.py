@@ -77,7 +77,9 @@ HANDOFF = OldOptions(
             is_off,
         ),
         "minimax_fp8_wire_pages": Refusal(
-            "KV is not converted on the way. Set it to 0, since vllm-ascend otherwise chooses a value", is_off
+            "only vllm-ascend's connector packs P's FP8 cache for D. Set it to 0, since vllm-ascend otherwise chooses "
+            "a value, and empty any pool of another back end, whose pages would still be FP8",
+            is_off,
         ),
         "transfer_backend": _back_end("the option 'transport' lists the ways to move KV", _one_of("mooncake")),
     },

@@ -17,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 import vllm_ascend_kv
 from vllm_ascend_kv.options import names
+from vllm_ascend_kv.plugin import wire_pages
 from vllm_ascend_kv.plugin.calls import arguments_of, is_called_by
 
 _RAY_VARIABLES = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
@@ -27,6 +28,7 @@ def _wanted() -> tuple[str, str]:
     config = arguments_of(KVConnectorFactory.get_connector_class).get("kv_transfer_config")
     if config is None:
         return "", ""
+    wire_pages.switch_off()
     name, module = config.kv_connector, config.kv_connector_module_path
     return (name, module or "") if names.is_taken_over(name, module, config.kv_connector_extra_config) else ("", "")
 
