@@ -102,6 +102,8 @@ def _view(tensor: "Tensor", spec: LayerSpec, group: CacheGroup, num_blocks: int,
     if found and spec.has_unsharded_tensors and blocks.count * found[0].count >= num_blocks * group.block_size:
         shard = TokenShard()
     held = group.block_size // shard.count
+    if found and quantised and blocks.count * found[0].count * spec.tokens_per_row < num_blocks * held:
+        found = None  # Too few rows to be tokens: they hold scales that a kernel block's tokens share.
     if found:
         tokens = found[0].count * spec.tokens_per_row
     elif group.recurrent:

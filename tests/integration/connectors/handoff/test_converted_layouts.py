@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.rig.engine import IS_OLD_VLLM
+from tests.support.ascend import a5_layouts as a5
 from tests.support.ascend import converted_layouts as converted
 from tests.support.ascend import layouts as ascend
 from tests.support.ascend.layout_rig import (
@@ -49,6 +50,11 @@ MOVED = {
     "35 GDN, RecoverSSM on D only": (side(state), side(state, cache_config=RECOVERSSM, drafts=3, records=True)),
     "35 KDA, TP 2 with PCP to TP 2 with drafts": (side(kda, 2, pcp=2, over_pcp=True), side(kda, 2, drafts=3)),
     "35 ring": resharded(converted.ring),
+    "35 Qwen4 in MXFP8": alike(a5.qwen4_mx, 2),
+    "35 Qwen4 in MXFP8, HND": alike(a5.qwen4_mx, 2, hnd=True),
+    "35 Qwen4 in MXFP4, one head on each rank": alike(a5.qwen4_mx, 4, fp4=True),
+    "35 Step-5": alike(a5.step5, 4),
+    "35 HY4 Flash": resharded(a5.hy4_flash),
     "23 MLA, DCP 2 to 2": alike(mla, 2, dcp=2),
     "23 MLA, DCP 4 to none": (side(mla, 4, dcp=4), side(mla, 2)),
     "23 MLA, none to DCP 2 of TP 4": (side(mla), side(mla, 4, dcp=2)),
