@@ -1,5 +1,6 @@
 """DeepSeek V4's compressed caches and V4.1's rings inside vllm-ascend."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,8 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from harness.serving.engines import assert_same_answer, complete
 from harness.serving.evidence import assert_drained, loaded_tokens
+from tests.ascend_e2e.test_ascend_context_parallel import DSA_CP, HAS_DSA_CP, PCP2
+from tests.ascend_e2e.test_ascend_states import TP2, drafts
 from tests.support.ascend.engines import (
-    MTP,
     RECOMPUTE_SCHEDULER,
     assert_grows,
     deployment,
@@ -17,7 +19,7 @@ from tests.support.ascend.engines import (
     not_on_old,
 )
 from tests.support.ascend.exact import SHORT, ExactModel, errors_against
-from tests.support.models.compressed import deepseek_v4, deepseek_v41
+from tests.support.models.compressed import DSPARK, deepseek_v4, deepseek_v41
 
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 
@@ -45,21 +47,30 @@ def test_a_handoff_brings_every_tensor_that_the_answer_needs(model):
         model.assert_every_tensor_matters(url, d, length=256)
 
 
-def test_v4_with_a_draft_and_the_recompute_scheduler():
-    with deployment(V4.prefiller(*MTP), V4.decoder(*MTP, additional=RECOMPUTE_SCHEDULER)) as deployed:
+@pytest.mark.parametrize(
+    ("model", "on_p", "on_d"),
+    [
+        pytest.param(V4, ("--pipeline-parallel-size", 2), (), id="v4-pp-2-to-1"),
+        pytest.param(V4, (), TP2, id="v4-tp-1-to-2"),
+        pytest.param(V4, PCP2["flags"], (), id="v4-pcp-2-to-1", marks=not_on_old("it has no PCP for DeepSeek V4")),
+        pytest.param(V41, PCP2["flags"], (), id="v4.1-pcp-2-to-1", marks=NO_V41),
+    ],
+)
+def test_unlike_engines(model, on_p, on_d):
+    with deployment(model.prefiller(*on_p), model.decoder(*on_d)) as deployed:
+        model.assert_hands_off(*deployed)
+
+
+def test_v4_with_more_drafts_on_d_under_the_recompute_scheduler():
+    d = V4.decoder(*drafts(3), "--no-enable-prefix-caching", additional=RECOMPUTE_SCHEDULER)
+    with deployment(V4.prefiller(*drafts(1)), d) as deployed:
         V4.assert_hands_off(*deployed)
 
 
-def test_v4_from_two_stages_to_one():
-    with deployment(V4.prefiller("--pipeline-parallel-size", 2), V4.decoder()) as deployed:
+@HAS_DSA_CP
+def test_v4_from_tp_ranks_that_split_the_tokens():
+    with deployment(V4.prefiller(*DSA_CP["flags"], additional=DSA_CP["additional"]), V4.decoder()) as deployed:
         V4.assert_hands_off(*deployed)
-
-
-def test_v4_with_tp():
-    """In bfloat16, TP changes even a lone engine's answer, so all three engines have the same."""
-    tp = "--tensor-parallel-size", 2
-    with deployment(V4.prefiller(*tp), V4.decoder(*tp)) as deployed, V4.alone(*tp) as one:
-        V4.assert_hands_off(*deployed, reference=one)
 
 
 def test_v4_into_full_graphs():
@@ -78,3 +89,16 @@ def test_d_loads_what_its_prefix_cache_lacks(model):
         assert_same_answer(complete(url, prompt, **SHORT), complete(model.lone.url, prompt, **SHORT))
         assert_grows(partial(loaded_tokens, d), hit, 39)
         assert_drained(p, d)
+
+
+@not_on_old("it has no DSpark")
+@pytest.mark.parametrize("model", BOTH)
+def test_as_the_guides_deploy_them(model):
+    """P has PCP, both have the model's own DSpark draft, and D neither keeps prefixes nor replays windows."""
+    model = replace(model, folder=partial(model.folder, **DSPARK), singly=(2, 129, 160, 514), batch=(43, 200))
+    draft = drafts(3, method="dspark", enforce_eager=True)
+    on_d = *draft, "--no-enable-prefix-caching", "--no-swa-bounded-replay"
+    engines = model.prefiller(*draft, *PCP2["flags"]), model.decoder(*on_d, additional=RECOMPUTE_SCHEDULER)
+    with deployment(*engines) as (url, p, d), model.alone() as lone:
+        model.assert_hands_off(url, p, d, reference=lone)
+        assert d.metric("vllm:spec_decode_num_draft_tokens_total") > 0

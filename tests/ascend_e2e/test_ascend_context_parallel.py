@@ -27,6 +27,7 @@ from tests.support.models.variants import VARIANTS
 pytestmark = [pytest.mark.both_vllms, pytest.mark.full]
 
 GQA_HAS_DCP = pytest.mark.skipif(not IS_OLD, reason="vllm-ascend 0.35 has DCP only for MLA")
+HAS_DSA_CP = pytest.mark.skipif(not IS_OLD, reason="vllm-ascend 0.35 has PCP in its place")
 IN_FLOAT32 = not_on_old("in float16, rounding changes which tokens a later layer's indexer picks")
 MLA_DRAFTS = not_on_old("with MLA and DCP, its second draft step crashes even a lone engine")
 # Ranks that round to 16 bits could break a near tie differently. The log-probabilities are still the model's own.
@@ -43,6 +44,11 @@ def ranks(tp=1, dcp=1, pcp=1):
 
 
 PLAIN, DCP2, DCP4, PCP2 = ranks(), ranks(tp=2, dcp=2), ranks(tp=4, dcp=4), ranks(pcp=2)
+# The TP ranks split a prefill's tokens, and gather their KV.
+DSA_CP = {
+    "flags": ("--tensor-parallel-size", 2, "--enable-expert-parallel"),
+    "additional": {"enable_dsa_cp": True, "enable_flashcomm1": True},
+}
 DECODE_ONLY = {"additional": RECOMPUTE_SCHEDULER}
 # With any other scheduler, 0.23 takes the prompt's last token for a prefill, and yet runs it in a decode's graph.
 IN_GRAPHS = {"graphs": "FULL_DECODE_ONLY"} | (DECODE_ONLY if IS_OLD else {})
@@ -89,6 +95,7 @@ def case(model, name, on_p, on_d, marks=()):
         case("shared-indexer", "pcp-to-dcp", for_sparse(PCP2), DCP2),
         case("shared-indexer", "dcp-to-pcp", DCP2, for_sparse(PCP2) | {"additional": RECOMPUTE_SCHEDULER | NO_MLAPO}),
         case("shared-indexer", "pcp-with-dcp-to-1", for_sparse(ranks(tp=2, pcp=2, dcp=2 if IS_OLD else 4)), PLAIN),
+        case("shared-indexer", "dsa-cp-to-1", DSA_CP, PLAIN, HAS_DSA_CP),
         case("sfa", "dcp-2-to-1", DCP2, PLAIN, IN_FLOAT32),
         case("sfa", "dcp-1-to-2", PLAIN, DCP2, IN_FLOAT32),
         case("gqa", "dcp-2-to-1", DCP2, PLAIN, GQA_HAS_DCP),

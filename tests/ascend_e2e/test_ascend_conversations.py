@@ -94,11 +94,8 @@ def test_deepseek_v4_moves_between_engines(pool, model):
 
 @compressed.NO_V41
 def test_under_bounded_replay_a_pool_hit_answers_as_a_lone_engines_own_hit(pool):
-    def caching(config):
-        return compressed.start(lambda folder, *flags, **rest: engine(folder, config, *flags, **rest), "v4.1")
-
     config = pool.config(host_size="512MiB")
-    with serving(caching(config), caching(config), caching(None)) as (writer, reader, lone):
+    with serving(*map(compressed.V41.engine, (config, config, None))) as (writer, reader, lone):
         prompt = fresh((hit := 3 * hit_step(writer)) + 30)
         for server in (writer, lone):
             complete(server.url, prompt, max_tokens=1)

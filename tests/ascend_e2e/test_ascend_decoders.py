@@ -9,7 +9,9 @@ import pytest
 
 from harness.serving.engines import complete, free_port, post
 from harness.serving.evidence import assert_drained, eventually, handoff_config, loaded_tokens
+from tests.support.ascend import guides
 from tests.support.ascend.engines import (
+    BLOCK,
     IS_OLD,
     RECOMPUTE_SCHEDULER,
     assert_right,
@@ -68,6 +70,25 @@ def test_the_recompute_scheduler_cuts_no_answer_short(model, kv_config, flags, a
         assert_drained(p, d)
         assert d.metric("vllm:num_preemptions_total") and d.metric("ascend_kv_restored_tokens_total") > PROMPT_TOKENS
         assert loaded_tokens(d) == 6 * (PROMPT_TOKENS - 1) and d.metric("ascend_kv_recomputed_tokens_total") == 0
+
+
+@full
+@not_on_old("it has no append-prefill")
+def test_later_turns_that_go_straight_to_d_outlive_preemption():
+    """Under `decoder_append_prefill_enable`, D takes such a turn only if it still has the conversation's start."""
+    children = guides.config("MooncakeConnectorV2", "consumer"), guides.config("PreemptOffloadConnector", "consumer")
+    additional = {"scheduler_config": RECOMPUTE_SCHEDULER | {"decoder_append_prefill_enable": True}}
+    flags, env = (*CROWDED[:-1], "--enable-prefix-caching"), {"ASCEND_KV_TAKE_OVER": "1"}
+    d = engine("gqa", guides.multi("consumer", *children), *flags, additional=additional, env=env)
+    only_if_cached = {"vllm_xargs": {"require_decoder_cache_hit": 1}, "max_tokens": ANSWER_TOKENS}
+    with deployment(prefiller("gqa"), d) as (url, p, d):
+        turns = crowding_prompts()
+        together(url, [turn[: BLOCK + 2] for turn in turns], max_tokens=2)
+        assert_right(d, together(d.url, turns, **only_if_cached), turns, max_tokens=ANSWER_TOKENS)
+        assert d.metric("ascend_kv_restored_tokens_total") > 0 and loaded_tokens(d) == 3 * (BLOCK + 1)
+        (missed,) = complete(d.url, fresh(PROMPT_TOKENS), logprobs=None, **only_if_cached)["choices"]
+        assert (missed["text"], missed["stop_reason"]) == ("", -1)
+        assert_drained(p, d)
 
 
 def stream(url, route, **body):

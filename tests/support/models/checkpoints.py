@@ -26,6 +26,15 @@ class Weights(dict):
     def linear(self, name, outputs, inputs, gain=1.0):
         self.normal(f"{name}.weight", outputs, inputs, deviation=gain * inputs**-0.5)
 
+    def row_parallel(self, name, outputs, inputs, gain=1.0):
+        """A projection that ranks sum, in which each output reads only one half of the inputs.
+
+        Of two ranks, one then adds an exact zero, so they do not change the answer even in bfloat16.
+        """
+        self.linear(name, outputs, inputs, gain * 2**0.5)
+        weight = self[f"{name}.weight"]
+        weight[::2, : inputs // 2] = weight[1::2, inputs // 2 :] = 0
+
     def norm(self, name, size, gain=1.0):
         self.normal(f"{name}.weight", size, deviation=0.1, mean=gain)
 

@@ -54,7 +54,7 @@ _V4 = _COMMON | {
     "num_nextn_predict_layers": 1,
 }
 _V41_TEXT = _COMMON | {
-    "compress_ratios": [0, 2, 2, 1],
+    "compress_ratios": [0, 2, 2, 1, 0],
     "kv_source_layer_ids": [1, 3],
     "index_source_layer_ids": [1, 3],
     "engram_layer_ids": [],
@@ -63,14 +63,25 @@ _V41_TEXT = _COMMON | {
     "candidate_block_size": 8,
     "num_hash_layers": 0,
 }
+# Settings for either model, which give it a DSpark draft in the place of MTP.
+DSPARK = {
+    "num_nextn_predict_layers": 1,
+    "n_mtp_layers": 1,
+    "dspark_block_size": 3,
+    "dspark_target_layer_ids": [2, 3],
+    "dspark_markov_rank": 8,
+    "dspark_noise_token_id": 3,
+    "dspark_n_routed_experts": 4,
+}
 
 
 def deepseek_v4(**settings):
     return checkpoint("deepseek-v4", _V4 | settings, _fill_v4)
 
 
-def deepseek_v41():
-    config = {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41", "text_config": _V41_TEXT}
+def deepseek_v41(**settings):
+    text = _V41_TEXT | settings
+    config = {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41", "text_config": text}
     return checkpoint("deepseek-v41", config, _fill_v41)
 
 
@@ -87,6 +98,8 @@ def _fill_v4(weights, config):
             _compressor(weights, f"{attention}.indexer.compressor", hidden, index_width, ratio)
     _layer(weights, config, "mtp.0")
     _stream_mixer(weights, config, "mtp.0.hc_head", config["hc_mult"], 1)
+    if "dspark_block_size" in config:
+        return _dspark(weights, config)
     for name in ("e", "h"):
         weights.linear(f"mtp.0.{name}_proj", hidden, hidden)
         weights.norm(f"mtp.0.{name}norm", hidden)
@@ -106,6 +119,20 @@ def _fill_v41(weights, config):
         _indexer(weights, config, f"{attention}.indexer")
         weights.linear(f"{attention}.indexer.wk", index_width, width)
         weights.norm(f"{attention}.indexer.k_norm", index_width)
+    if "dspark_block_size" in config:
+        _layer(weights, config, "mtp.0")
+        _dspark(weights, config)
+
+
+def _dspark(weights, config):
+    """All of the draft but its decoder layer."""
+    hidden, rank = config["hidden_size"], config["dspark_markov_rank"]
+    weights.linear("mtp.0.main_proj", hidden, hidden * len(config["dspark_target_layer_ids"]))
+    for name in ("main_norm", "norm"):
+        weights.norm(f"mtp.0.{name}", hidden)
+    for name in ("w1", "w2"):
+        weights.linear(f"mtp.0.markov_head.markov_{name}", config["vocab_size"], rank)
+    weights.linear("mtp.0.confidence_head.proj", 1, hidden + rank)
 
 
 def _backbone(weights, config):
@@ -131,7 +158,7 @@ def _layer(weights, config, layer, is_hashed=False):
     weights.linear(f"{layer}.attn.wkv", width, hidden)
     weights.norm(f"{layer}.attn.kv_norm", width, 1.5)
     weights.linear(f"{layer}.attn.wo_a", o_rank, heads * width // config["o_groups"])
-    weights.linear(f"{layer}.attn.wo_b", hidden, o_rank)
+    weights.row_parallel(f"{layer}.attn.wo_b", hidden, o_rank)
 
     experts, inner = config["n_routed_experts"], config["moe_intermediate_size"]
     weights.linear(f"{layer}.ffn.gate", experts, hidden)
@@ -141,8 +168,11 @@ def _layer(weights, config, layer, is_hashed=False):
     else:
         weights.normal(f"{layer}.ffn.gate.bias", experts, deviation=0.1)
     for expert in ("shared_experts", *(f"experts.{index}" for index in range(experts))):
-        for name, shape in (("w1", (inner, hidden)), ("w2", (hidden, inner)), ("w3", (inner, hidden))):
-            weights.linear(f"{layer}.ffn.{expert}.{name}", *shape, gain=0.5)
+        for name in ("w1", "w3"):
+            weights.linear(f"{layer}.ffn.{expert}.{name}", inner, hidden, gain=0.5)
+        weights.row_parallel(f"{layer}.ffn.{expert}.w2", hidden, inner, gain=0.5)
+    for index in range(experts):  # Under expert parallelism too, each output then comes from one of two ranks.
+        weights[f"{layer}.ffn.experts.{index}.w2.weight"][2 * index // experts :: 2] = 0
 
 
 def _stream_mixer(weights, config, name, outputs, scales):

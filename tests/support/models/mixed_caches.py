@@ -119,11 +119,11 @@ def _fill_glm5_next(weights, config):
     _ends(weights, config)
     for index, kind in enumerate([*config["layer_types"], "indexed_attention"]):
         layer = f"model.layers.{index}"
-        _all_but_attention(weights, layer, config)
+        all_but_attention(weights, layer, config)
         if kind == "linear_attention":
             _delta_attention(weights, f"{layer}.self_attn", hidden, config["linear_num_heads"], "fg")
         else:
-            _latent_attention(weights, f"{layer}.self_attn", config)
+            latent_attention(weights, f"{layer}.self_attn", config)
             _indexer(weights, indexer := f"{layer}.self_attn.indexer", config, config["index_n_heads"])
             weights.normal(f"{indexer}.index_kpool_compress_ape", config["index_kpool"], 128)
             weights.normal(f"{indexer}.index_kpool_compress_gate", 128, hidden, deviation=hidden**-0.5)
@@ -142,13 +142,13 @@ def _fill_minimax_m3(weights, config):
     _ends(weights, config)
     for index, kind in enumerate(config["layer_types"]):
         layer = f"model.layers.{index}"
-        _all_but_attention(weights, layer, config, norm_weight=0)
+        all_but_attention(weights, layer, config, norm_weight=0)
         indexer = {"index_q": config["index_n_heads"], "index_k": 1} if kind == "minimax_m3_sparse" else {}
         for part, count in (heads | indexer).items():
             weights.linear(f"{layer}.self_attn.{part}_proj", count * size, hidden)
             if part != "v":
                 weights.norm(f"{layer}.self_attn.{part}_norm", size, 0.6)  # Sharp, so that single tokens matter.
-        _summed_over_ranks(weights, f"{layer}.self_attn.o_proj", hidden, heads["q"] * size)
+        weights.row_parallel(f"{layer}.self_attn.o_proj", hidden, heads["q"] * size)
         if indexer:  # For an int8 cache.
             weights.normal(f"{layer}.self_attn.fa_v.scale", heads["v"] * size, deviation=0.002, mean=0.03)
 
@@ -159,12 +159,12 @@ def _fill_kimi(weights, config):
     _ends(weights, config)
     for index in range(layers + config["num_nextn_predict_layers"]):
         layer = f"model.layers.{index}"
-        _all_but_attention(weights, layer, config)
+        all_but_attention(weights, layer, config)
         if index + 1 in kda["kda_layers"]:
             _delta_attention(weights, f"{layer}.self_attn", hidden, kda["num_heads"], "f")
             weights.linear(f"{layer}.self_attn.g_proj", kda["num_heads"] * kda["head_dim"], hidden)
         else:
-            _latent_attention(weights, f"{layer}.self_attn", config)
+            latent_attention(weights, f"{layer}.self_attn", config)
             if "dsa_config" in config:
                 _indexer(weights, f"{layer}.self_attn.indexer", config, config["dsa_config"]["index_num_heads"])
         if index == layers:
@@ -173,13 +173,13 @@ def _fill_kimi(weights, config):
         weights[f"language_model.{name}"] = weights.pop(name)
 
 
-def _all_but_attention(weights, layer, config, norm_weight=1.0):
+def all_but_attention(weights, layer, config, norm_weight=1.0):
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     weights.norm(f"{layer}.input_layernorm", hidden, norm_weight)
     weights.norm(f"{layer}.post_attention_layernorm", hidden, norm_weight)
     weights.linear(f"{layer}.mlp.gate_proj", inner, hidden)
     weights.linear(f"{layer}.mlp.up_proj", inner, hidden)
-    _summed_over_ranks(weights, f"{layer}.mlp.down_proj", hidden, inner, 0.5)
+    weights.row_parallel(f"{layer}.mlp.down_proj", hidden, inner, 0.5)
 
 
 def _draft_inputs(weights, layer, hidden):
@@ -197,16 +197,6 @@ def _indexer(weights, name, config, heads, size=128):
     weights.normal(f"{name}.k_norm.bias", size, deviation=0.1)
 
 
-def _summed_over_ranks(weights, name, outputs, inputs, gain=1.0):
-    """A row-parallel projection in which each output reads only one half of the inputs.
-
-    Under TP 2 one rank then adds an exact zero, so TP does not change the answer even in bfloat16.
-    """
-    weights.linear(name, outputs, inputs, gain * 2**0.5)
-    weight = weights[f"{name}.weight"]
-    weight[::2, : inputs // 2] = weight[1::2, inputs // 2 :] = 0
-
-
 def _delta_attention(weights, name, hidden, heads, low_rank_gates, size=128):
     """Kimi Delta Attention, whose state here remembers some tens of tokens."""
     for part in "qkv":
@@ -219,10 +209,10 @@ def _delta_attention(weights, name, hidden, heads, low_rank_gates, size=128):
     weights.normal(f"{name}.A_log", heads, deviation=0.1)
     weights.normal(f"{name}.dt_bias", heads * size, mean=-6.0)
     weights.norm(f"{name}.o_norm", size)
-    _summed_over_ranks(weights, f"{name}.o_proj", hidden, heads * size)
+    weights.row_parallel(f"{name}.o_proj", hidden, heads * size)
 
 
-def _latent_attention(weights, name, config):
+def latent_attention(weights, name, config):
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     q_rank, rank = config["q_lora_rank"], config["kv_lora_rank"]
     plain, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
@@ -232,7 +222,7 @@ def _latent_attention(weights, name, config):
     weights.linear(f"{name}.kv_a_proj_with_mqa", rank + rope, hidden)
     weights.norm(f"{name}.kv_a_layernorm", rank)
     weights.linear(f"{name}.kv_b_proj", heads * (plain + value), rank)
-    _summed_over_ranks(weights, f"{name}.o_proj", hidden, heads * value)
+    weights.row_parallel(f"{name}.o_proj", hidden, heads * value)
 
 
 def _ends(weights, config):

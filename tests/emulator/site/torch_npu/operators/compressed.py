@@ -42,6 +42,12 @@ def inplace_partial_rotary_mul(x, cos, sin, *, rotary_mode, partial_slice, negat
     part.copy_(_rotated(part.double(), cos, -sin if negate_sin else sin))
 
 
+@operator(TORCH_NPU)
+def npu_rotary_mul(x, cos, sin, *, rotary_mode):
+    assert rotary_mode == "interleave"
+    return _rotated(x.double(), cos, sin).to(x.dtype)
+
+
 @operator(KERNELS)
 def triton_q_rms(query, epsilon):
     return _normed(query.double(), epsilon).to(query.dtype)
@@ -171,13 +177,26 @@ def npu_quant_lightning_indexer_v3(*arguments, candidate_mode, **options):
     return *npu_quant_lightning_indexer_v2(*arguments, **options), None, None
 
 
+def _over_slots(query, cache, slots, sinks, scale):
+    """A DSpark draft names the slots that each token reads, followed by -1."""
+    used, size = slots[:, 0].clamp(min=0), cache.shape[1]
+    keys = held.read(cache, (used // size, used % size))[:, :, 0].double().masked_fill(slots.mT < 0, 0)
+    scores = (query.double() @ keys.mT * scale).masked_fill(slots < 0, -torch.inf)
+    shares = torch.cat((scores, sinks[:, None].expand(len(scores), -1, 1)), -1).softmax(-1)
+    return (shares[..., :-1] @ keys).to(query.dtype)
+
+
 @operator(EXTENSION, on_cache=True)
 def npu_sparse_attn_sharedkv(
     query, *, ori_kv, ori_block_table, cu_seqlens_q, seqused_kv, sinks, softmax_scale, cmp_ratio, ori_mask_mode,
     ori_win_left, ori_win_right, layout_q, layout_kv, metadata, cmp_kv=None, cmp_block_table=None,
     cmp_sparse_indices=None, cmp_mask_mode=3, cu_seqlens_ori_kv=None, cu_seqlens_cmp_kv=None, ori_topk_length=None,
+    ori_sparse_indices=None,
 ):  # fmt: skip
     """One softmax over the window, the compressed rows and each head's sink. A row is both key and value."""
+    if ori_sparse_indices is not None:
+        assert cmp_kv is None
+        return _over_slots(query, ori_kv, ori_sparse_indices[: len(query)].long(), sinks, softmax_scale), None
     assert (ori_mask_mode, ori_win_right, layout_q) == (4, 0, "TND") and (cmp_kv is None or cmp_mask_mode == 3)
     output = torch.zeros_like(query)
     for rows, length, request in _requests(cu_seqlens_q, seqused_kv.tolist(), itertools.count()):
@@ -209,7 +228,11 @@ def npu_sparse_flash_mla(
     query, *, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, ori_sparse_indices, topk_value_mode, return_softmax_lse,
     **options,
 ):  # fmt: skip
-    assert ori_sparse_indices is None, "only causal windows are emulated"
+    if (positions := ori_sparse_indices) is not None:  # Here they count a request's tokens, and not the cache's slots.
+        size, tables = options["ori_kv"].shape[1], options["ori_block_table"]
+        requests = torch.bucketize(torch.arange(len(positions)), options["cu_seqlens_q"][1:-1], right=True)
+        slots = tables[requests[:, None, None], positions.clamp(min=0) // size] * size + positions % size
+        options["ori_sparse_indices"] = slots.masked_fill(positions < 0, -1)
     return npu_sparse_attn_sharedkv(query, seqused_kv=seqused_ori_kv, **options)
 
 
