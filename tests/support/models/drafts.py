@@ -1,9 +1,10 @@
-"""Tiny Eagle3, DFlash and DSpark drafts for the model "gqa". They are random, so few of their guesses are accepted."""
+"""Tiny Eagle3, DFlash and DSpark drafts for "gqa" and Kimi. They are random, so few of their guesses are accepted."""
 
 import json
 
 from harness.serving.models import SMALL_VOCAB_SIZE
 from tests.support.models.checkpoints import checkpoint
+from tests.support.models.mixed_caches import all_but_attention, latent_attention
 
 DFLASH_WINDOW = 160
 _TARGET_LAYERS = [0, 1, 2]
@@ -45,6 +46,23 @@ _DSPARK = _DFLASH | {
     "mask_token_id": 3,
     "target_layer_ids": _TARGET_LAYERS,
 }
+_MLA_DSPARK = _COMMON | {
+    "architectures": ["K3DSparkModel"],
+    "model_type": "k3_dspark",
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 32,
+    "target_hidden_size": 64,
+    "target_num_hidden_layers": 4,
+    "num_target_layers": len(_TARGET_LAYERS),
+    "target_layer_ids": _TARGET_LAYERS,
+    "markov_rank": 16,
+    "mask_token_id": 3,
+}
 
 
 def eagle3_flags():
@@ -58,6 +76,12 @@ def dflash_flags(window=True, **settings):
 
 def dspark_flags(window=True, **settings):
     model = checkpoint("dspark", _DSPARK if window else _DSPARK | _WITHOUT_WINDOW, _fill_dspark)
+    return _flags(method="dspark", model=model, **{"num_speculative_tokens": 3} | settings)
+
+
+def mla_dspark_flags(**settings):
+    """Kimi's own draft."""
+    model = checkpoint("mla-dspark", _MLA_DSPARK, _fill_mla_dspark)
     return _flags(method="dspark", model=model, **{"num_speculative_tokens": 3} | settings)
 
 
@@ -84,6 +108,22 @@ def _fill_dflash(weights, config):
 
 def _fill_dspark(weights, config):
     _fill_dflash(weights, config)
+    _markov_head(weights, config)
+
+
+def _fill_mla_dspark(weights, config):
+    hidden = config["hidden_size"]
+    weights.normal("embed_tokens.weight", config["vocab_size"], hidden)  # A later pipeline stage lacks the target's.
+    weights.linear("context_proj", hidden, len(_TARGET_LAYERS) * hidden)
+    for name in ("context_norm", "final_norm"):
+        weights.norm(name, hidden)
+    for layer in range(config["num_hidden_layers"]):
+        all_but_attention(weights, f"layers.{layer}", config)
+        latent_attention(weights, f"layers.{layer}.self_attn", config)
+    _markov_head(weights, config)
+
+
+def _markov_head(weights, config):
     for name in ("markov_w1", "markov_w2"):
         weights.linear(f"markov_head.{name}", config["vocab_size"], config["markov_rank"])
 

@@ -38,16 +38,20 @@ def key_pool(
 @operator(CANN, on_cache=True)
 def pool_key_indexer(
     query, keys, weights, tails, *, actual_seq_q, actual_seq_k, block_table, layout_q, layout_k, topk, pool_size,
-    mask_mode,
+    mask_mode, q_descale=None, k_descale=None, quant_mode=None,
 ):  # fmt: skip
     """The tokens of the best pools that end no later than each query. The caller adds those of the open pool."""
     assert (layout_q, layout_k, mask_mode) == ("TND", "PA_BBND", 3)
+    assert (quant_mode == 2) == (keys.dtype == torch.int8)
+    query = query.double() * q_descale[..., None] if quant_mode else query.double()
     chosen = torch.full((len(query), topk + pool_size - 1), -1, dtype=torch.int32)
     spans = itertools.pairwise([0, *actual_seq_q.tolist()])
     for (start, stop), pools, tail, blocks in zip(
         spans, actual_seq_k.tolist(), tails.tolist(), block_table, strict=True
     ):
-        products = query[start:stop].double() @ gather(keys, blocks, 0, pools)[:, 0].double().T
+        products = query[start:stop] @ gather(keys, blocks, 0, pools)[:, 0].double().T
+        if quant_mode:
+            products *= gather(k_descale, blocks, 0, pools)[:, 0]
         scores = (products.relu() * weights[start:stop, :, None]).sum(1)
         seen = pools * pool_size + tail + 1 - torch.arange(stop - start, 0, -1)
         future = torch.arange(pools) >= seen[:, None] // pool_size
