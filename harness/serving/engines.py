@@ -196,7 +196,7 @@ class Engine:
 
     def __exit__(self, kind, error, traceback):
         if isinstance(error, Exception):
-            error.add_note(f"--- log of {self.url} ---\n{self.log()[-8000:]}")
+            error.add_note(f"--- log of {self.url} ---\n{self.log()[-40000:]}")
         self.stop()
         broken = [line for line in self.log().splitlines() if "A rule of the NPU was broken" in line]
         assert not broken, broken
