@@ -57,6 +57,7 @@ struct Runtime {
   std::list<Context> contexts;
   std::list<Stream> streams;
   std::map<uintptr_t, size_t> pinned;
+  std::map<uintptr_t, size_t> mapped;  // Host memory that kernels may read.
   std::map<std::string, int> calls;
   std::map<std::string, Fault> faults;
   int tasks = 0;
@@ -208,14 +209,22 @@ aclError aclrtFreeHost(void* pointer) {
 aclError aclrtHostRegisterV2(void* pointer, uint64_t size, uint32_t flag) {
   ENTER();
   const auto address = reinterpret_cast<uintptr_t>(pointer);
-  REQUIRE(size > 0 && address % 4096 == 0 && flag == ACL_HOST_REG_PINNED);
-  REQUIRE(runtime.pinned.emplace(address, size).second);
+  REQUIRE(size > 0 && address % 4096 == 0 && (flag == ACL_HOST_REG_PINNED || flag == ACL_HOST_REG_MAPPED));
+  REQUIRE((flag == ACL_HOST_REG_PINNED ? runtime.pinned : runtime.mapped).emplace(address, size).second);
+  return ACL_SUCCESS;
+}
+
+aclError aclrtHostGetDevicePointer(void* host, void** device, uint32_t flag) {
+  ENTER();
+  REQUIRE(runtime.mapped.count(reinterpret_cast<uintptr_t>(host)) && flag == 0);
+  *device = host;
   return ACL_SUCCESS;
 }
 
 aclError aclrtHostUnregister(void* pointer) {
   ENTER();
-  REQUIRE(runtime.pinned.erase(reinterpret_cast<uintptr_t>(pointer)) == 1);
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  REQUIRE(runtime.mapped.erase(address) == 1 || runtime.pinned.erase(address) == 1);
   return ACL_SUCCESS;
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -18,6 +19,7 @@ from tests.support.ascend.engines import ASCEND, assert_grows, engine, prompt_to
 ENV = {"NPU_EMULATOR_EXACT": 1, **step_probe.ENV}
 SHORT = {"max_tokens": 4}
 FORCED = 100
+EVERY_BOUNDARY = ("--enable-prefix-caching", "--prefix-cache-retention-interval", "None")
 PULL = "AscendKVPullConnector"
 
 
@@ -119,9 +121,13 @@ class ExactModel:
             assert any(is_missed(tensor, seed) for seed in range(4)), tensor
 
     def assert_converses(self, first, second, turns=3):
-        """Two engines with these flags answer one conversation in turn, and share it through a pool."""
+        """Two engines with these flags answer one conversation in turn, and share it through a pool.
+
+        Under `decodes_last` the lone engine reuses the KV of its own answers, which a prefill would round otherwise.
+        """
         with PoolServers("1GB") as pool:
             config = pool.config(save_decode_cache=True, host_size="128MiB")
             starting = (self.engine(config, "--enable-prefix-caching", *flags) for flags in (first, second))
-            with serving(*starting) as engines:
-                converse(engines, self.lone, turns)
+            lone = self.engine(None, *EVERY_BOUNDARY) if self.decodes_last else nullcontext(self.lone)
+            with serving(*starting) as engines, lone as reference:
+                converse(engines, reference, turns)

@@ -17,7 +17,9 @@ from torch_npu.operators import (  # noqa: F401 (they fill the tables)
     mamba2,
     moe,
     quantised,
+    qwen4_kernels,
     sparse_int8,
+    token_groups,
 )
 from torch_npu.operators.tables import CANN, EXTENSION, FLA, KERNELS
 from torch_npu.operators.tables import TORCH_NPU as TORCH_NPU
