@@ -108,7 +108,7 @@ def _view(tensor: "Tensor", spec: LayerSpec, group: CacheGroup, num_blocks: int,
         tokens = found[0].count * spec.tokens_per_row
     elif group.recurrent:
         tokens = held
-    elif quantised:
+    elif quantised and not spec.has_unsharded_tensors:  # There, only its rows could show whose tokens it holds.
         tokens = held // max(1, blocks.count // num_blocks)
     else:
         raise Unsupported(f"shape {tuple(tensor.shape)} has no axis for {spec.heads} heads beside one for tokens")
@@ -193,6 +193,8 @@ def _rows_and_heads(axes: list[Axis], spec: LayerSpec) -> tuple[Axis, Axis] | No
     """Which of a block's axes count tokens and heads, or None if its shape does not show it."""
     if len(axes) == 2 and spec.heads == 1:
         return axes[0], Axis()
+    if len(axes) > 3 and axes[1].count == spec.heads == 1:  # Such as MXFP4's scales, which come in pairs.
+        return axes[0], axes[1]
     if len(axes) != 3:
         return None
     orders = [(axes[0], axes[1]), (axes[1], axes[0])]

@@ -3,13 +3,15 @@
 from types import SimpleNamespace
 
 import torch
-from torch import bfloat16, float16, float32, int8
+from torch import bfloat16, float16, float32, int8, uint8
 
 from harness.rig.engine import IS_OLD_VLLM, MAX_MODEL_LEN, specs
 from harness.rig.fake_model import FakeLayer
 from tests.support.ascend.layouts import HEADS, Entry, N, Share, attention, gqa_23, latent
 
 HISTORY = 3  # Rows of a convolution state, before those for drafts.
+# An indexer's key and its scales for one token.
+C8_INDEXER, MXFP4_INDEXER = (((128,), int8), ((1,), float16)), (((64,), uint8), ((2, 2), uint8))
 
 
 class GatedDeltaNetAttention(SimpleNamespace):
@@ -89,13 +91,12 @@ def sharded_gqa(rank):
     return [attention(rank, cache, heads=2, shares=[share] * 2)]
 
 
-def sharded_sfa(rank, scales=False):
+def sharded_sfa(rank, parts=(((128,), bfloat16),)):
     """Every rank has the whole indexer, except under 0.23's PCP. In 0.23 it is a further tensor of the same layer."""
     (main,) = sharded_mla(rank)
     is_whole = not (IS_OLD_VLLM and rank.pcp > 1)
     copies, share = (main.shares[0].shards, Share()) if is_whole else (1, main.shares[0])
-    parts = [(128, int8), (1, float16)] if scales else [(128, bfloat16)]
-    indexer = tuple(rank.dense((copies, N, 1, size), dtype, share.shard + 1).flatten(0, 1) for size, dtype in parts)
+    indexer = tuple(rank.dense((copies, N, 1, *row), dtype, share.shard + 1).flatten(0, 1) for row, dtype in parts)
     if IS_OLD_VLLM:
         entry = latent(main.cache + indexer, sfa_dcp_replicated_indexer_size=copies)
         entry.shares = main.shares + [share] * len(indexer)

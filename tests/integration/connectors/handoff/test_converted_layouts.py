@@ -23,6 +23,7 @@ from tests.support.ascend.layout_rig import (
 
 pytestmark = pytest.mark.both_vllms
 state, mla, gqa, sfa = converted.recurrent, converted.sharded_mla, converted.sharded_gqa, converted.sharded_sfa
+c8_sfa, fp4_sfa = (partial(sfa, parts=parts) for parts in (converted.C8_INDEXER, converted.MXFP4_INDEXER))
 kda = partial(state, module=converted.KimiDeltaAttention)
 PCP_AND_DCP = {"tp": 2, "pcp": 2, "dcp": 2 if IS_OLD_VLLM else 4}  # Four shards in either release.
 RECOVERSSM = {"use_replayssm": True, "use_kda_recoverssm": True}
@@ -68,7 +69,9 @@ MOVED = {
     "23 GQA, PCP to DCP": (side(gqa, 2, pcp=2), side(gqa, 4, dcp=2)),
     "23 SFA, DCP 2 to 4": (side(sfa, 2, dcp=2), side(sfa, 4, dcp=4)),
     "23 SFA, PCP with DCP to DCP": (side(sfa, **PCP_AND_DCP), side(sfa, 2, dcp=2)),
-    "23 SFA with a C8 indexer, DCP 2 to none": (side(sfa, 2, dcp=2, scales=True), side(sfa, scales=True)),
+    "23 SFA with a C8 indexer, DCP 2 to none": (side(c8_sfa, 2, dcp=2), side(c8_sfa)),
+    "35 SFA with an MXFP4 indexer, DCP 2 to 2": alike(fp4_sfa, 2, dcp=2),
+    "35 SFA with an MXFP4 indexer, none to DCP 2": (side(fp4_sfa), side(fp4_sfa, 2, dcp=2)),
     "35 an indexer split by TP rank, from a whole one": resharded(converted.indexer_split_by_tp)[::-1],
     "23 C8 GQA": (plain(ascend.gqa_23), side(converted.c8_gqa)),
     "23 C8 GQA, TP 4 to 2, verified": (plain(ascend.gqa_23, 4, VERIFY), side(converted.c8_gqa, 2, **VERIFY)),
