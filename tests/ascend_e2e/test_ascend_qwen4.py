@@ -25,7 +25,7 @@ def test_the_emulated_model_answers_as_transformers_does():
     """In float32 the indexer sometimes picks another group, so only most tokens agree."""
     reference = AutoModelForImageTextToText.from_pretrained(QWEN.folder(), dtype=torch.float32)
     errors = errors_against(QWEN.lone, lambda tokens: reference(tokens).logits, (30, 126, 300))
-    assert median(errors) < 0.03
+    assert median(errors) < 0.06  # One step of bfloat16, for logits of 8 to 16.
 
 
 def test_a_handoff_brings_every_tensor_that_the_answer_needs():
