@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.utils.network_utils import get_ip
 
 from vllm_ascend_kv.connectors import compat, kvpp, recoverssm
-from vllm_ascend_kv.connectors.layers import LayerCache, layer_spec, tp_rank
+from vllm_ascend_kv.connectors.layers import LayerCache, layer_spec, tp_rank, written_tensors
 from vllm_ascend_kv.memory.describing import describe, regions_of, tensors_of
 from vllm_ascend_kv.memory.device import Device, device_of
 from vllm_ascend_kv.memory.layout import CacheGroup, Layout, Unsupported
@@ -35,7 +35,7 @@ class LocalCache:
     regions: list[Region]
     tensors: list[torch.Tensor]
     tp_rank: int
-    by_layer: dict[str, list[torch.Tensor]]
+    by_layer: dict[str, list[torch.Tensor]]  # Those that steps write to.
 
 
 def host_address(options: Options) -> str:
@@ -106,8 +106,8 @@ def local_cache(
     for name in kvpp.layers_of_other_ranks(vllm_config, specs):
         del specs[name]
     layout = describe(caches, specs, supported_groups(vllm_config, kv_cache_config), kv_cache_config.num_blocks)
-    by_layer = {layer.name: tensors_of(caches[layer.name]) for layer in layout.layers}
-    tensors = [tensor for of_layer in by_layer.values() for tensor in of_layer]
+    by_layer = {layer.name: written_tensors(vllm_config, layer.name, caches[layer.name]) for layer in layout.layers}
+    tensors = [tensor for layer in layout.layers for tensor in tensors_of(caches[layer.name])]
     if len(places := {tensor.device for tensor in tensors}) != 1:
         raise Unsupported(f"the KV cache must lie on one device, not on {sorted(map(str, places))}")
     device = device_of(tensors[0].device)

@@ -38,6 +38,13 @@ def tp_rank(vllm_config: VllmConfig) -> int:
     return vllm_config.parallel_config.rank % vllm_config.parallel_config.tensor_parallel_size
 
 
+def written_tensors(vllm_config: VllmConfig, name: str, cache: LayerCache) -> list[torch.Tensor]:
+    """A layer's tensors, except those that vllm-ascend fills only once, such as an MXFP cache's V scales."""
+    module = vllm_config.compilation_config.static_forward_context.get(name)
+    static = getattr(module, "static_kv_cache_components", ())
+    return [tensor for index, tensor in enumerate(tensors_of(cache)) if index not in static]
+
+
 def layer_spec(
     vllm_config: VllmConfig, name: str, spec: KVCacheSpec, group: int, context_shards: int, cache: LayerCache
 ) -> LayerSpec:
@@ -50,8 +57,8 @@ def layer_spec(
     is_split_by_tp = compat.indexer_shards(spec) > 1  # Its one head is split by token, so all ranks have that head.
     shards = 1 if is_split_by_tp else _head_shards(vllm_config, spec, tp_size)
     tokens_per_row = 1 if is_split_by_tp else compat.tokens_per_row(spec)
-    if token_shard.count > 1 and tokens_per_row > 1:
-        raise Unsupported(f"context parallelism is not supported for the compressed cache of {name}")
+    if token_shard.count > 1 and tokens_per_row > 1 and compat.counts_blocks_in_rows(spec):
+        raise Unsupported(f"on vLLM 0.23, context parallelism is not supported for the compressed cache of {name}")
     nz = uses_nz(vllm_config) and compat.is_a(spec, "MLA")
     if nz and (len(tensors) != 2 or hasattr(vllm_config.model_config.hf_text_config, "index_topk")):
         raise Unsupported("enable_kv_nz is supported for plain MLA caches only")

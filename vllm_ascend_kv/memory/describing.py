@@ -116,6 +116,8 @@ def _view(tensor: "Tensor", spec: LayerSpec, group: CacheGroup, num_blocks: int,
         raise Unsupported(f"shape {tuple(tensor.shape)} does not hold {num_blocks} blocks of {held} tokens")
     if held % shard.interleave:
         raise Unsupported(f"--cp-kv-cache-interleave-size {shard.interleave} does not divide blocks of {held} tokens")
+    if spec.tokens_per_row > 1 and shard.count > 1 and shard.interleave % tokens:  # No other order is known.
+        raise Unsupported(f"it is compressed, so --cp-kv-cache-interleave-size must be a multiple of {tokens}")
 
     if not found or quantised:
         in_memory_order = sorted(axes, key=lambda axis: -axis.stride)

@@ -32,6 +32,17 @@ def qwen4_mx(rank, fp4=False, hnd=False):
     ]
 
 
+def deepseek_v41(rank):
+    """Under DCP the ranks take turns at whole pages of the compressed caches, and each has all of a window."""
+    rank.blocks, share = 24, rank.token_share()
+    in_rows = share._replace(interleave=share.interleave // 2)
+    entries = []
+    for name, widths in (("0.attn", [288]), ("0.attn.indexer.k_cache", [64, 4])):
+        cache = tuple(rank.dense((N // 2, 1, width), uint8, share.shard + 1) for width in widths)
+        entries.append(replace(latent(cache, name, ratio=2, block_size=N // 2), shares=[in_rows] * len(cache)))
+    return [*entries, latent((rank.dense((N, 1, 528), uint8, True),), "0.attn.swa_cache", window=128)]
+
+
 def step5(rank):
     """One summary for eight tokens shares the KV's block ids. The ring lies over another group's pages."""
     rank.blocks, row = 24, ((N, rank.heads, 192), bfloat16)

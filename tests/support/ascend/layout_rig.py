@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from harness.rig.engine import IS_OLD_VLLM, RequestStatus, RigEngine, run
+from harness.rig.engine import IS_OLD_VLLM, RequestStatus, RigEngine, drafting, run
 from harness.rig.handoffs import PREFILL, both_at_once
 from harness.serving.engines import random_prompt
 from harness.serving.evidence import handoff_config
@@ -59,6 +59,8 @@ def engine(
         vllm_config.additional_config = additional_config
         vars(vllm_config.cache_config).update(cache_config)
         vllm_config.compilation_config.static_forward_context = {name: e.module for name, e in entries[0].items()}
+        if any(getattr(entry.module, "is_draft_layer", False) for entry in entries[0].values()):
+            drafting(vllm_config)
 
     with RigEngine(
         config(role, **options),

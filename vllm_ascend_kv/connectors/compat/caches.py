@@ -44,6 +44,11 @@ def tokens_per_row(spec: KVCacheSpec) -> int:
     return max(1, int(ratio))
 
 
+def counts_blocks_in_rows(spec: KVCacheSpec) -> bool:
+    """Whether a compressed cache's block size is in rows, as in 0.23, and not in tokens."""
+    return not hasattr(spec, "tokens_per_state")
+
+
 def is_tp_replicated(spec: KVCacheSpec) -> bool:
     """Whether every rank holds the whole recurrent state. In 0.23 it is always split."""
     return getattr(spec, "tp_replicated", False)

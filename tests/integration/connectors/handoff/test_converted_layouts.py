@@ -1,11 +1,13 @@
 """Caches that P and D cut or encode differently arrive byte for byte, also after a fault in mid-transfer."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from harness.rig.engine import IS_OLD_VLLM
+from harness.rig.engine import IS_OLD_VLLM, run
 from tests.support.ascend import a5_layouts as a5
 from tests.support.ascend import converted_layouts as converted
 from tests.support.ascend import layouts as ascend
@@ -17,9 +19,11 @@ from tests.support.ascend.layout_rig import (
     engine,
     for_this_vllm,
     pair,
+    prefill,
     resharded,
     side,
 )
+from vllm_ascend_kv.memory.layout import Unsupported
 
 pytestmark = pytest.mark.both_vllms
 state, mla, gqa, sfa = converted.recurrent, converted.sharded_mla, converted.sharded_gqa, converted.sharded_sfa
@@ -54,6 +58,7 @@ MOVED = {
     "35 Qwen4 in MXFP8": alike(a5.qwen4_mx, 2),
     "35 Qwen4 in MXFP8, HND": alike(a5.qwen4_mx, 2, hnd=True),
     "35 Qwen4 in MXFP4, one head on each rank": alike(a5.qwen4_mx, 4, fp4=True),
+    "35 DeepSeek V4.1 on A5, PCP with DCP to none": (side(a5.deepseek_v41, pcp=2, dcp=2), side(a5.deepseek_v41)),
     "35 Step-5": alike(a5.step5, 4),
     "35 HY4 Flash": resharded(a5.hy4_flash),
     "23 MLA, DCP 2 to 2": alike(mla, 2, dcp=2),
@@ -104,6 +109,30 @@ def test_the_cache_arrives_byte_for_byte_after_a_failed_transfer(name):
     with pair(*MOVED[name]) as (p, d):
         assert_survives_a_fault_in_mid_transfer(p, d)
         assert_moves(p, d)
+
+
+@pytest.mark.skipif(IS_OLD_VLLM, reason="vllm-ascend 0.23 has no MXFP cache")
+def test_a_draft_that_only_d_has_keeps_its_static_scales():
+    def with_draft(rank):
+        (draft,) = ascend.mxfp_35(rank)
+        draft.layer = replace(draft.layer, name="model.layers.61.self_attn.attn")
+        draft.module = SimpleNamespace(is_draft_layer=True, static_kv_cache_components=(3,))
+        return [*ascend.mxfp_35(rank), draft]
+
+    with engine("producer", **side(ascend.mxfp_35)) as p, engine("consumer", **side(with_draft)) as d:
+        name, draft = list(d.entries[0].items())[-1]
+        scales = draft.cache[3].clone()
+        request = d.submit(*prefill(p)[0])
+        run(d, until=lambda: request.request_id in d.scheduler.finished_recving_kv_req_ids)
+        assert not draft.cache[2][d.block_tables(request)[name][0]].any()
+        assert torch.equal(draft.cache[3], scales)
+
+
+def test_context_parallelism_that_cuts_a_compressed_page_is_refused_at_start_up():
+    build = ascend.compressed if IS_OLD_VLLM else a5.deepseek_v41
+    message = "not supported for the compressed cache" if IS_OLD_VLLM else "must be a multiple of 128"
+    with pytest.raises(Unsupported, match=message), engine("producer", **side(build, 2, dcp=2, interleave=32)):
+        pass
 
 
 @pytest.mark.parametrize("on_p", [False, True], ids=["on D only", "on both"])

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.both_vllms
 NOT_SHARED = (
     *("fused MLA from", "fused MLA to", "interleaves of", "C8 GQA", "23 FA-quant", "35 FA-quant,"),
     "an indexer split by TP rank, from",  # Its tokens are in another cache group.
+    "KDA, TP 2 with PCP to TP 2 with drafts",  # A snapshot has the drafts' rows.
 )
 HANDED_OFF = test_ascend_layouts.MOVED | test_converted_layouts.MOVED
 STORED = {name: sides for name, sides in HANDED_OFF.items() if not any(word in name for word in NOT_SHARED)} | {
@@ -30,10 +31,12 @@ STORED = {name: sides for name, sides in HANDED_OFF.items() if not any(word in n
     "23 GQA, DCP token by token": alike(converted.sharded_gqa, 4, dcp=2, interleave=1),
     "23 SFA, DCP token by token": alike(converted.sharded_sfa, 2, dcp=2, interleave=1),
     "35 an indexer split by TP rank": alike(converted.indexer_split_by_tp, 2),
+    "35 KDA, TP 2 to 1": resharded(test_converted_layouts.kda, drafts=3),
     "23 compressed": alike(partial(ascend.compressed, ratios=(2, 4))),
     "23 compressed, overlapping on A5": alike(partial(ascend.compressed, ratios=(2, 4)), a5=True),
     "35 compressed": resharded(partial(ascend.compressed, ratios=(2, 4)), unified=True),
 }
+SNAPSHOTS = {"GDN beside": 4 * N, "Qwen4": 2 * N, "GDN": N, "KDA": N, "Mamba2": N}  # By a word of the name.
 QUICK = (
     *("35 HND from NHD", "23 SFA, C8 indexer", "23 Mamba2 with one group, TP 1 to 2", "23 SFA, DCP 2 to 4"),
     "23 MLA, DCP token by token",
@@ -71,7 +74,7 @@ def test_on_an_npu_it_is_loaded_through_the_buffers_byte_for_byte(monkeypatch, n
 
 
 def assert_stored(name, config, copy_back=lambda: None):
-    snapshots = 4 * N if "GDN beside" in name else N if "GDN" in name or "Mamba2" in name else 0
+    snapshots = next((tokens for word, tokens in SNAPSHOTS.items() if word in name), 0)
     settings = {"config": config, "snapshots": snapshots}
     writing, reading = STORED[name]
     with engine("producer", **writing, **settings) as writer, engine("consumer", **reading, **settings) as reader:
