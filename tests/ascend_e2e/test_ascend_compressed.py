@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from harness.serving.engines import assert_same_answer, complete
 from harness.serving.evidence import assert_drained, loaded_tokens
 from tests.ascend_e2e.test_ascend_context_parallel import DSA_CP, HAS_DSA_CP, PCP2
+from tests.ascend_e2e.test_ascend_drafts import PP2
 from tests.ascend_e2e.test_ascend_states import TP2, drafts
 from tests.support.ascend.engines import (
     RECOMPUTE_SCHEDULER,
@@ -50,7 +51,7 @@ def test_a_handoff_brings_every_tensor_that_the_answer_needs(model):
 @pytest.mark.parametrize(
     ("model", "on_p", "on_d"),
     [
-        pytest.param(V4, ("--pipeline-parallel-size", 2), (), id="v4-pp-2-to-1"),
+        pytest.param(V4, PP2, (), id="v4-pp-2-to-1", marks=not_on_old("each stage needs a layer of every cache group")),
         pytest.param(V4, (), TP2, id="v4-tp-1-to-2"),
         pytest.param(V4, PCP2["flags"], (), id="v4-pcp-2-to-1", marks=not_on_old("it has no PCP for DeepSeek V4")),
         pytest.param(V41, PCP2["flags"], (), id="v4.1-pcp-2-to-1", marks=NO_V41),
