@@ -78,8 +78,8 @@ def test_later_turns_that_go_straight_to_d_outlive_preemption():
     """Under `decoder_append_prefill_enable`, D takes such a turn only if it still has the conversation's start."""
     children = guides.config("MooncakeConnectorV2", "consumer"), guides.config("PreemptOffloadConnector", "consumer")
     additional = {"scheduler_config": RECOMPUTE_SCHEDULER | {"decoder_append_prefill_enable": True}}
-    flags, env = (*CROWDED[:-1], "--enable-prefix-caching"), {"ASCEND_KV_TAKE_OVER": "1"}
-    d = engine("gqa", guides.multi("consumer", *children), *flags, additional=additional, env=env)
+    flags = *CROWDED[:-1], "--enable-prefix-caching"
+    d = engine("gqa", guides.multi("consumer", *children), *flags, additional=additional, env=guides.TAKE_OVER)
     only_if_cached = {"vllm_xargs": {"require_decoder_cache_hit": 1}, "max_tokens": ANSWER_TOKENS}
     with deployment(prefiller("gqa"), d) as (url, p, d):
         turns = crowding_prompts()

@@ -14,7 +14,6 @@ from tests.support.ascend import guides
 from tests.support.ascend.engines import IS_OLD, assert_hands_off, assert_reuses, deployment, engine, not_on_old
 
 pytestmark = pytest.mark.both_vllms
-TAKE_OVER = {"ASCEND_KV_TAKE_OVER": "1"}
 ROLES = ("producer", "consumer")
 V1, LAYERWISE = "MooncakeConnectorV1", "MooncakeLayerwiseConnector"
 NO_PREFIX_CACHE = "--no-enable-prefix-caching"
@@ -45,8 +44,10 @@ def mooncake_json(tmp_path):
 
 def test_take_over_of_a_handoff_beside_host_offload():
     offload = guides.config(PREEMPT_OFFLOAD, "consumer", {"cpu_bytes_to_use_per_rank": 32 << 20})
-    p = engine("gqa", guides.handoff(V1, "producer", "vllm_ascend.distributed.mooncake_connector"), env=TAKE_OVER)
-    d = engine("gqa", guides.multi("consumer", guides.handoff(V1, "consumer"), offload), env=TAKE_OVER)
+    p = engine(
+        "gqa", guides.handoff(V1, "producer", "vllm_ascend.distributed.mooncake_connector"), env=guides.TAKE_OVER
+    )
+    d = engine("gqa", guides.multi("consumer", guides.handoff(V1, "consumer"), offload), env=guides.TAKE_OVER)
     with deployment(p, d) as deployed:
         assert_hands_off(*deployed)
         assert announcement(p) == f"{V1} is vllm-ascend-kv's {guides.PULL}."
@@ -89,14 +90,14 @@ def test_an_old_store_name_with_our_module_path(guide):
     ids=["by its module path", "V2"],
 )
 def test_take_over_of_a_layerwise_handoff(name, module, options):
-    with pair(lambda role: guides.handoff(name, role, module, **options), env=TAKE_OVER) as deployed:
+    with pair(lambda role: guides.handoff(name, role, module, **options), env=guides.TAKE_OVER) as deployed:
         assert_hands_off(*deployed)
         assert announcement(deployed[1]) == f"{name} is vllm-ascend-kv's {guides.LAYERWISE}."
 
 
 @pytest.mark.full
 def test_take_over_reaches_workers_that_are_spawned():
-    config, env = guides.config("SimpleCPUOffloadConnector", "both", {"cpu_bytes_to_use": 32 << 20}), TAKE_OVER
+    config, env = guides.config("SimpleCPUOffloadConnector", "both", {"cpu_bytes_to_use": 32 << 20}), guides.TAKE_OVER
     flags = NO_PREFIX_CACHE, "--distributed-executor-backend", "mp"
     with engine("gqa", config, *flags, env=env | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}) as server:
         assert_reuses(server)
@@ -108,7 +109,7 @@ def test_take_over_of_a_handoff_beside_a_pool(mooncake_json):
     def configure(role):
         return guides.multi(role, guides.handoff(V1, role), guides.pool(role, **SMALL_HOST_TIER))
 
-    with pair(configure, env=TAKE_OVER | mooncake_json) as (url, p, d):
+    with pair(configure, env=guides.TAKE_OVER | mooncake_json) as (url, p, d):
         assert_hands_off(url, p, d)
         assert eventually(lambda: p.metric("ascend_kv_saved_tokens_total", path="pool"))
 
@@ -116,7 +117,7 @@ def test_take_over_of_a_handoff_beside_a_pool(mooncake_json):
 @pytest.mark.full
 def test_take_over_of_vllms_offloading_flag_joins_no_pool(mooncake_json):
     flags = NO_PREFIX_CACHE, "--kv-offloading-size", "0.03125"
-    with engine("gqa", None, *flags, env=TAKE_OVER | mooncake_json) as server:
+    with engine("gqa", None, *flags, env=guides.TAKE_OVER | mooncake_json) as server:
         assert_reuses(server)
         assert server.metric("ascend_kv_tokens_total", path="host") > 0
         assert server.metric("ascend_kv_saved_tokens_total", path="pool") == 0
@@ -134,7 +135,7 @@ def test_a_memcache_store_stays_vllm_ascends_beside_our_handoff(tmp_path, order)
     """On 0.23 MultiConnector passes on only one child's handshake, and this store has none."""
     (tmp_path / "local.conf").write_text("ock.mmc.local_service.protocol = host_tcp")
     folders = environment.variables()["PYTHONPATH"], str(Path(guides.__file__).with_name("empty_memcache"))
-    env = TAKE_OVER | {"PYTHONPATH": os.pathsep.join(folders), "MMC_LOCAL_CONFIG_PATH": tmp_path / "local.conf"}
+    env = guides.TAKE_OVER | {"PYTHONPATH": os.pathsep.join(folders), "MMC_LOCAL_CONFIG_PATH": tmp_path / "local.conf"}
     env |= {"VLLM_RPC_BASE_PATH": tmp_path}
 
     def configure(role):

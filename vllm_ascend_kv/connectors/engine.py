@@ -35,7 +35,7 @@ class LocalCache:
     regions: list[Region]
     tensors: list[torch.Tensor]
     tp_rank: int
-    by_layer: dict[str, list[torch.Tensor]]  # Those that steps write to.
+    by_layer: dict[str, list[torch.Tensor]]  # Without static scales, which must never be zeroed.
 
 
 def host_address(options: Options) -> str:

@@ -108,7 +108,7 @@ def _view(tensor: "Tensor", spec: LayerSpec, group: CacheGroup, num_blocks: int,
         tokens = found[0].count * spec.tokens_per_row
     elif group.recurrent:
         tokens = held
-    elif quantised and not spec.has_unsharded_tensors:  # There, only its rows could show whose tokens it holds.
+    elif quantised and not spec.has_unsharded_tensors:  # Without rows, a replicated tensor looks like a shard.
         tokens = held // max(1, blocks.count // num_blocks)
     else:
         raise Unsupported(f"shape {tuple(tensor.shape)} has no axis for {spec.heads} heads beside one for tokens")
@@ -116,7 +116,8 @@ def _view(tensor: "Tensor", spec: LayerSpec, group: CacheGroup, num_blocks: int,
         raise Unsupported(f"shape {tuple(tensor.shape)} does not hold {num_blocks} blocks of {held} tokens")
     if held % shard.interleave:
         raise Unsupported(f"--cp-kv-cache-interleave-size {shard.interleave} does not divide blocks of {held} tokens")
-    if spec.tokens_per_row > 1 and shard.count > 1 and shard.interleave % tokens:  # No other order is known.
+    # vllm-ascend deals a compressed cache to the ranks in whole kernel blocks. Any other order would be a guess.
+    if spec.tokens_per_row > 1 and shard.count > 1 and shard.interleave % tokens:
         raise Unsupported(f"it is compressed, so --cp-kv-cache-interleave-size must be a multiple of {tokens}")
 
     if not found or quantised:

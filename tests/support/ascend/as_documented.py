@@ -2,9 +2,7 @@
 
 from tests.support.ascend import guides
 
-ENV = {"ASCEND_KV_TAKE_OVER": "1"}
-
 
 def documented(model, role, *flags, env=None, **settings):
     config = guides.config("MooncakeConnectorV2", role, kv_port=30000 if role == "producer" else 30100)
-    return model.engine(config, "--enable-prefix-caching", *flags, env=ENV | (env or {}), **settings)
+    return model.engine(config, "--enable-prefix-caching", *flags, env=guides.TAKE_OVER | (env or {}), **settings)

@@ -4,6 +4,7 @@ The sizes are those of one-device engines, so that real engines can start with t
 """
 
 SIZES = {"prefill": {"dp_size": 1, "tp_size": 1}, "decode": {"dp_size": 1, "tp_size": 1}}
+TAKE_OVER = {"ASCEND_KV_TAKE_OVER": "1"}
 DISTRIBUTED = "vllm_ascend.distributed"
 MOONCAKE_JSON = {
     "local_hostname": "localhost",

@@ -1,6 +1,5 @@
 """Under --prefix-match-unit, a local hit can end within a block, which vLLM then copies before it writes to it."""
 
-import pkgutil
 import random
 
 import pytest
@@ -9,7 +8,7 @@ from harness.rig.engine import IS_OLD_VLLM, RigEngine, expected_output, run
 from harness.rig.handoffs import both_at_once, fresh, pair, prefill_first, warm
 from harness.rig.stores import settle
 from harness.serving.pool import store_config
-from tests.integration.connectors.admission.test_prefix_hits import RECURRENT, SCHEDULERS, B
+from tests.integration.connectors.admission.test_prefix_hits import RECURRENT, SCHEDULERS, B, decoder
 
 pytestmark = pytest.mark.skipif(IS_OLD_VLLM, reason="vLLM 0.23 has no such hits")
 UNIT = 4
@@ -17,9 +16,8 @@ UNIT = 4
 
 def matching_units(scheduler=""):
     def configure(vllm_config):
+        decoder(scheduler)["configure"](vllm_config)
         vllm_config.cache_config.prefix_match_unit = UNIT
-        if scheduler:
-            vllm_config.scheduler_config.scheduler_cls = pkgutil.resolve_name(scheduler)
 
     return {"configure": configure}
 
